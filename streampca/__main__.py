@@ -1,0 +1,3 @@
+from streampca.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""The commands that apply a model: transform, inverse and outliers."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from streampca.cli import values
+from streampca.cli.options import Means, Read
+from streampca.engine import export
+from streampca.engine.fitted import Fitted
+from streampca.engine.run import Run
+from streampca.errors import ModelError
+from streampca.locations import Location
+from streampca.model import Model
+from streampca.projection import lasting_steps
+from streampca.publish import Target
+from streampca.settings import Resources
+from streampca.sources.files import find_files
+from streampca.sources.opening import open_files
+
+log = logging.getLogger("streampca")
+
+
+def solved_model(location: Location, k: str | None, resources: Resources) -> Model:
+    fitted = Fitted.load(location)
+    if fitted.model is None:
+        raise ModelError(
+            f"{location}: this is a part, whose sums are not solved. Make a model of it, and of "
+            "any other parts, with: streampca merge PART... -o MODEL"
+        )
+    if k is None:
+        return fitted.model
+    return fitted.with_rank(rank := values.rank_of(k), resources).solved(rank, resources)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    inputs: Sequence[str]
+    output: str
+    read: Read
+    means: Means
+    k: str | None
+    dtype: str | None
+    shard: str | None
+    overwrite: bool
+    dry_run: bool
+
+    def write(self, name: str) -> dict[str, Any]:
+        """Write the "scores", the "data" or the "outliers"."""
+        run, given = Run(values.resources_of(self.means)), values.reading_of(self.read)
+        home, out = (Location.of(path, given.storage_options) for path in (self.model, self.output))
+        model = solved_model(home, self.k, run.resources)
+        reading = export.reading_for(name, model, given)
+        source = open_files(find_files(self.inputs, reading, unless_named=home), reading)
+        # A shard must keep clear of the other shards' inputs too.
+        target = Target(out, self.overwrite, [home, *export.protected_by(source)])
+        source = source.shard(*values.shard_of(self.shard)) if self.shard else source
+        projection = export.projection_of(name, source, model, self.dtype)
+        if self.dry_run:
+            return projection.summary(run.resources)
+        if name == "data" and (message := lasting_steps(model)):
+            log.warning(message)
+        summary = export.export(run, name, projection, model, target)
+        return summary | {"n_components": model.count}

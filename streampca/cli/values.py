@@ -1,0 +1,97 @@
+"""From the text of the options to the values that the engine takes."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streampca.cli.options import Means, Read, Statistics
+from streampca.errors import SettingsError
+from streampca.locations import reading
+from streampca.settings import Rank, Resources, checked_rank
+from streampca.sources.input import Reading
+from streampca.sources.labels import Features
+
+
+def rank_of(text: str) -> Rank:
+    return checked_rank(None if text.lower() in ("all", "none") else _number(text))
+
+
+def shard_of(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise SettingsError(f"--shard is {text!r}. Use I/N, with I from 0 to N − 1, as in 0/8.")
+    return int(found[1]), int(found[2])
+
+
+def resources_of(means: Means) -> Resources:
+    return Resources(means.memory, means.workers, means.scheduler, means.progress)
+
+
+def reading_of(read: Read, weight_key: str | None = None) -> Reading:
+    axes = None if read.sample_axes is None else list(map(_number, _items(read.sample_axes)))
+    id_columns = None if read.id_columns is None else _items(read.id_columns)
+    rows = None if read.rows is None else _slice(read.rows)
+    options = None if read.storage_options is None else _json_object(read.storage_options)
+    return Reading(read.key, axes, id_columns, rows, options, weight_key=weight_key)
+
+
+def settings_of(statistics: Statistics, features: Features) -> dict[str, Any]:
+    """The settings that were given."""
+    given = {name: value for name, value in vars(statistics).items() if value is not None}
+    given.pop("sample_weight", None)
+    if statistics.columns is not None:
+        given["columns"] = _columns(statistics.columns, features)
+    if statistics.feature_weight not in (None, "coslat"):
+        given["feature_weight"] = _weights(given["feature_weight"])
+    return given
+
+
+def _columns(text: str, features: Features) -> Any:
+    """Numbers are indices, unless they are the columns' names, as Entrez gene ids are."""
+    items = _items(text)
+    names = set() if features.names is None else set(features.names.tolist())
+    if all(re.fullmatch(r"-?\d+", item) for item in items) and not names.issuperset(items):
+        return list(map(int, items))
+    return text if items == [text] or text in names else items
+
+
+def _weights(text: str) -> Any:
+    if text.startswith("@") and text.lower().endswith(".npy"):
+        with reading(text[1:]):
+            return np.load(os.path.expanduser(text[1:]), allow_pickle=False)
+    return list(map(_number, _items(text)))
+
+
+def _items(text: str) -> list[str]:
+    """Items between commas, or with @FILE one on each line."""
+    if not text.startswith("@"):
+        return [item.strip() for item in text.split(",") if item.strip()]
+    with reading(text[1:], "cannot be read as UTF-8 text"):
+        lines = Path(text[1:]).expanduser().read_text("utf-8-sig").splitlines()
+    return [line.strip() for line in lines if line.strip()]
+
+
+def _number(text: str) -> Any:
+    """A number if it spells one, and else the text, for its user to judge."""
+    try:
+        return int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
+    except ValueError:
+        return text
+
+
+def _slice(text: str) -> slice:
+    if not (found := re.fullmatch(r"(-?\d+)?:(-?\d+)?", text.replace("_", ""))):
+        raise SettingsError(f"--rows is {text!r}. Use START:STOP, as in 0:8000 or 8000:.")
+    return slice(*(int(end) if end else None for end in found.groups()))
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        # The text is not quoted, since it may hold a key.
+        raise SettingsError('--storage-options must be a JSON object: {"anon": true}') from None

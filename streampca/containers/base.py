@@ -1,0 +1,152 @@
+"""What every container offers: nodes for metadata, and stored arrays for bulk reads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streampca.arrays import Array, Box, copy_into
+from streampca.locations import Location
+
+#: Fills an array, of any strides and in native byte order, with the values in a box.
+Reader: TypeAlias = Callable[[Box, Array], None]
+
+
+@dataclass
+class Tally:
+    """What a read met on its way."""
+
+    absent_chunks: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class StoredArray(ABC):
+    """A picklable description of an array, which holds no open handle."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: The unit that is decoded whole: all ones where any single value can be read.
+    chunks: tuple[int, ...]
+
+    @abstractmethod
+    def open(self, tally: Tally) -> AbstractContextManager[Reader]: ...
+
+    @property
+    def streams_rows(self) -> bool:
+        """Whether a short run along the first axis reads as fast as a long one."""
+        return False
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        """The other files that hold its values."""
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Reversed(StoredArray):
+    """An array with its axes in the opposite order, as Fortran and MATLAB store them."""
+
+    stored: StoredArray
+
+    @classmethod
+    def of(cls, stored: StoredArray) -> "Reversed":
+        return cls(stored.shape[::-1], stored.dtype, stored.chunks[::-1], stored)
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        with self.stored.open(tally) as read:
+            yield lambda box, out: read(box[::-1], out.T)
+
+
+@dataclass(frozen=True, eq=False)
+class Sliceable(StoredArray):
+    """Any object that gives an array when it is sliced."""
+
+    values: Any
+
+    @classmethod
+    def of(cls, values: Any) -> "Sliceable":
+        chunks = getattr(values, "chunks", None) or (1,) * len(values.shape)
+        return cls(tuple(values.shape), np.dtype(values.dtype), chunks, values)
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        yield lambda box, out: copy_into(out, np.asarray(self.values[box]))
+
+
+class Node(ABC):
+    """A group or an array in an open container."""
+
+    location: Location
+    #: The path from the root, with no leading slash.
+    key: str
+    #: None for a group.
+    shape: tuple[int, ...] | None
+    dtype: np.dtype
+
+    @abstractmethod
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute, with bytes as text and a lone value out of its array."""
+
+    @abstractmethod
+    def get(self, key: str) -> "Node | None": ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The names of a group's members."""
+
+    @abstractmethod
+    def read(self, selection: Any = ()) -> Array:
+        """Values through the format's own library: for labels, not for bulk reads."""
+
+    @abstractmethod
+    def stored(self) -> StoredArray: ...
+
+    @property
+    @abstractmethod
+    def dims(self) -> tuple[str, ...] | None:
+        """The names of an array's axes, if it has them."""
+
+    @property
+    @abstractmethod
+    def reopen(self) -> Callable[[], AbstractContextManager["Node"]]:
+        """A picklable way to open the container's root again."""
+
+    @property
+    def implied_fill(self) -> Any:
+        """The value that the container itself takes as missing, with no attribute to say so."""
+        return None
+
+    def __getitem__(self, key: str) -> "Node":
+        node = self.get(key)
+        if node is None:
+            raise ValueError(f"it has no '{self.child_key(key)}'")
+        return node
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def __str__(self) -> str:
+        return f"{self.location}:{self.key}" if self.key else str(self.location)
+
+    def child_key(self, name: str) -> str:
+        return f"{self.key}/{name}".strip("/")
+
+    def children(self) -> Iterator["Node"]:
+        return (node for name in self.names() if (node := self.get(name)) is not None)
+
+
+def plain_attribute(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.flat[0]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def netcdf_default_fill(dtype: np.dtype) -> Any:
+    """What NetCDF stores where nothing was written."""
+    fills = {"i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": 1 - 2**31, "u4": 2**32 - 1}
+    fills |= {"i8": 2 - 2**63, "u8": 2**64 - 2}
+    return 9.969209968386869e36 if dtype.str[1:] in ("f4", "f8") else fills.get(dtype.str[1:])

@@ -1,0 +1,150 @@
+"""The HDF5 container: h5py for the tree and the metadata."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import h5py
+
+from streampca.arrays import MIB, Array
+from streampca.containers.base import Node, StoredArray, netcdf_default_fill, plain_attribute
+from streampca.locations import Location
+
+# What cluster file systems answer when they have no locks; 524 is Linux's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+
+
+@contextmanager
+def open_file(location: Location) -> Iterator[h5py.File]:
+    """Open for reading, and close for certain: a remote handle left to the collector can hang."""
+    with ExitStack() as stack:
+        if location.is_remote:
+            remote = location.filesystem.open(
+                location.path, block_size=MIB, cache_type="blockcache"
+            )
+            file = h5py.File(stack.enter_context(remote), "r")
+        else:
+            file = _open_local(location.path)
+        stack.enter_context(file)
+        if file.mode != "r":  # This process has it open for writing too.
+            file.flush()
+        yield file
+
+
+def _open_local(path: str) -> h5py.File:
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if error.errno in _NO_LOCKS or "locking flag" in str(error):
+            return h5py.File(path, "r", locking=False)
+        raise
+
+
+@contextmanager
+def create_file(path: str) -> Iterator[h5py.File]:
+    """A new file, in a format that any HDF5 since 1.8 reads."""
+    with open(path, "w+b", buffering=0) as raw:
+        guarded = _GuardedFile(raw)
+        with h5py.File(guarded, "w", libver=("v108", "v108")) as file:
+            yield file
+        guarded.check()
+
+
+class _GuardedFile:
+    """Keeps a failed write from HDF5, which cannot close such a file and may crash at exit."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> None:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[self._raw.write(rest) :]
+        except OSError as error:
+            self._error = error
+
+    def truncate(self, size: int) -> None:
+        try:
+            self._raw.truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._raw, name)
+
+
+@contextmanager
+def open_hdf5(location: Location) -> Iterator[Node]:
+    with open_file(location) as file:
+        yield HDF5Node(location, "", file)
+
+
+class HDF5Node(Node):
+    def __init__(self, location: Location, key: str, handle: Any, above: tuple = ()) -> None:
+        self.location, self.key, self.handle, self.above = location, key, handle, (*above, handle)
+        self.shape = None
+        if isinstance(handle, h5py.Dataset):
+            self.shape, self.dtype = handle.shape or (), handle.dtype
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        if not h5py.h5a.exists(self.handle.id, name.encode()):
+            return default
+        value = self.handle.attrs[name]
+        return default if isinstance(value, h5py.Empty) else plain_attribute(value)
+
+    def get(self, key: str) -> Node | None:
+        if self.shape is not None or not (key := key.strip("/")):
+            return None if key else self
+        member = self.handle.get(key) if key in self.handle else None
+        # A link back to a group above would make the tree endless.
+        if not isinstance(member, h5py.Group | h5py.Dataset) or member in self.above:
+            return None
+        return HDF5Node(self.location, self.child_key(key), member, self.above)
+
+    def names(self) -> list[str]:
+        return [] if self.shape is not None else list(self.handle)
+
+    def read(self, selection: Any = ()) -> Array:
+        from streampca.containers.hdf5_arrays import load_filters
+
+        load_filters(self.handle, self)
+        return self.handle[selection]
+
+    def stored(self) -> StoredArray:
+        from streampca.containers.hdf5_arrays import describe
+
+        return describe(self.handle, self.location, self.key)
+
+    @property
+    def dims(self) -> tuple[str, ...] | None:
+        if self.attribute("CLASS") == "DIMENSION_SCALE" and len(self.shape or ()) == 1:
+            return (self.key.rpartition("/")[2],)
+        if not h5py.h5a.exists(self.handle.id, b"DIMENSION_LIST"):
+            return None
+        return tuple(
+            scales[0].name.rpartition("/")[2] if len(scales) else f"dim_{axis}"
+            for axis, scales in enumerate(self.handle.dims)
+        )
+
+    @property
+    def reopen(self) -> Callable[[], AbstractContextManager[Node]]:
+        return partial(open_hdf5, self.location)
+
+    @property
+    def implied_fill(self) -> Any:
+        fill = netcdf_default_fill(self.dtype)
+        if fill is None:
+            return None
+        if self.handle.fillvalue == fill:
+            return fill
+        # With filling turned off, NetCDF's default still counts for all types but bytes.
+        is_netcdf = "_NCProperties" in self.handle.file.attrs
+        return fill if is_netcdf and self.dtype.itemsize > 1 else None

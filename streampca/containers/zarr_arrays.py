@@ -1,0 +1,232 @@
+"""Bulk reads of Zarr arrays.
+
+Local chunks with the usual codecs are read and decoded in the calling thread, straight into reused
+buffers. Remote stores and other codecs go through zarr-python.
+"""
+
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import IO, Any
+
+import numpy as np
+import zarr
+
+from streampca.arrays import Array, Box, copy_into
+from streampca.containers import codecs
+from streampca.containers.base import Reader, StoredArray, Tally
+from streampca.containers.chunks import ChunkReader, Tile
+from streampca.locations import Location
+
+_ABSENT = 2**64 - 1
+_CHECKSUM_BYTES = 4
+
+
+def describe(array: Any, location: Location | None, zipped: bool = False) -> StoredArray:
+    metadata = array.metadata.to_dict()
+    local = location is not None and not location.is_remote
+    encoding = _Encoding.of(metadata, array.dtype) if local else None
+    if location is None or encoding is None:
+        return LibraryArray(array.shape, array.dtype, array.chunks, array)
+    shards = _Shards.of(metadata, array)
+    fill = 0 if array.fill_value is None else array.fill_value
+    files = _Files(location.path, zipped, array.path, array.metadata.encode_chunk_key)
+    return LocalArray(array.shape, encoding.dtype, array.chunks, files, encoding, shards, fill)
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    """The codecs that are undone here: an axis order, a compressor and a checksum."""
+
+    dtype: np.dtype
+    order: tuple[int, ...] | None
+    compressor: str | None
+    checked: bool = False
+
+    @classmethod
+    def of(cls, metadata: dict[str, Any], dtype: np.dtype) -> "_Encoding | None":
+        if metadata["zarr_format"] == 3:
+            return cls._of_codecs(list(metadata["codecs"]), dtype)
+        compressor = (metadata["compressor"] or {}).get("id")
+        if metadata["filters"] or not codecs.decoder(compressor):
+            return None
+        reverse = tuple(range(len(metadata["shape"])))[::-1]
+        return cls(dtype, reverse if metadata["order"] == "F" else None, compressor)
+
+    @classmethod
+    def _of_codecs(cls, chain: list[dict[str, Any]], dtype: np.dtype) -> "_Encoding | None":
+        def take(*names: str) -> dict[str, Any] | None:
+            return chain.pop(0) if chain and chain[0]["name"] in names else None
+
+        if len(chain) == 1 and (sharding := take("sharding_indexed")):
+            index, *rest = sharding["configuration"]["index_codecs"]
+            if _endian(index) != "<" or [codec["name"] for codec in rest] not in ([], ["crc32c"]):
+                return None
+            chain = list(sharding["configuration"]["codecs"])
+        transpose, serializer = take("transpose"), take("bytes")
+        compressor, checksum = take("zstd", "blosc", "gzip"), take("crc32c")
+        if chain or not serializer:
+            return None
+        return cls(
+            dtype.newbyteorder(_endian(serializer)),
+            tuple(transpose["configuration"]["order"]) if transpose else None,
+            compressor["name"] if compressor else None,
+            bool(checksum),
+        )
+
+
+def _endian(codec: dict[str, Any]) -> Any:
+    return ">" if codec.get("configuration", {}).get("endian") == "big" else "<"
+
+
+def _verified(data: bytes) -> Any:
+    from numcodecs import CRC32C
+
+    return CRC32C(location="end").decode(data)
+
+
+@dataclass(frozen=True)
+class _Shards:
+    #: The chunks in one shard, along each axis.
+    grid: tuple[int, ...]
+    index_first: bool
+    checked: bool
+
+    @classmethod
+    def of(cls, metadata: dict[str, Any], array: Any) -> "_Shards | None":
+        if array.shards is None:
+            return None
+        sharding = metadata["codecs"][0]["configuration"]
+        grid = tuple(
+            shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True)
+        )
+        return cls(grid, sharding["index_location"] == "start", len(sharding["index_codecs"]) > 1)
+
+    def index(self, file: IO[bytes]) -> Array:
+        """The offset and length of each chunk in a shard."""
+        size = 16 * prod(self.grid) + _CHECKSUM_BYTES * self.checked
+        if not self.index_first:
+            file.seek(-size, os.SEEK_END)
+        data = file.read(size)
+        entries = np.frombuffer(_verified(data) if self.checked else data, "<u8")
+        return entries.reshape(*self.grid, 2)
+
+
+@dataclass(frozen=True)
+class _Files:
+    """An array's chunk files, in a folder or in a zip."""
+
+    store: str
+    zipped: bool
+    prefix: str
+    encode_key: Callable[[tuple[int, ...]], str]
+
+    @contextmanager
+    def opener(self) -> Iterator[Callable[[tuple[int, ...]], IO[bytes]]]:
+        def name(numbers: tuple[int, ...]) -> str:
+            return f"{self.prefix}/{self.encode_key(numbers)}".lstrip("/")
+
+        if self.zipped:
+            with zipfile.ZipFile(self.store) as archive:
+                yield lambda numbers: archive.open(name(numbers))
+        else:
+            # An array that is gone, or not mounted here, is not an array of absent chunks.
+            folder = f"{self.store}/{self.prefix}"
+            if not any(os.path.exists(f"{folder}/{file}") for file in ("zarr.json", ".zarray")):
+                raise FileNotFoundError(folder)
+            yield lambda numbers: open(f"{self.store}/{name(numbers)}", "rb", 0)  # noqa: SIM115
+
+
+@dataclass(frozen=True, eq=False)
+class LocalArray(StoredArray):
+    files: _Files
+    encoding: _Encoding
+    shards: _Shards | None
+    fill: Any
+
+    @property
+    def streams_rows(self) -> bool:
+        return True
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        with self.files.opener() as open_file:
+            fetch = _ChunkFetcher(open_file, self.encoding, self.shards)
+            yield ChunkReader(self.chunks, self.dtype, self.fill, fetch, tally, self.encoding.order)
+
+
+class _ChunkFetcher:
+    def __init__(
+        self,
+        open_file: Callable[[tuple[int, ...]], IO[bytes]],
+        encoding: _Encoding,
+        shards: _Shards | None,
+    ) -> None:
+        self.open_file, self.checked, self.shards = open_file, encoding.checked, shards
+        self.inflate = codecs.decoder(encoding.compressor) or codecs.copy_bytes
+        self.indexes: dict[tuple[int, ...], Array] = {}
+
+    def __call__(self, tile: Tile, rows: Array) -> list[int]:
+        absent = []
+        for index, numbers in enumerate(product(*tile)):
+            try:
+                data = self._in_shard(numbers, self.shards) if self.shards else self._whole(numbers)
+            except (FileNotFoundError, KeyError):
+                data = None
+            if data is None:
+                absent.append(index)
+                continue
+            try:
+                self.inflate(_verified(data) if self.checked else data, rows[index])
+            except (ValueError, RuntimeError) as error:
+                raise ValueError(f"chunk {numbers}: {error}") from error
+        return absent
+
+    def _whole(self, numbers: tuple[int, ...]) -> bytes:
+        with self.open_file(numbers) as file:
+            return file.read()
+
+    def _in_shard(self, numbers: tuple[int, ...], shards: _Shards) -> bytes | None:
+        shard, inner = zip(*map(divmod, numbers, shards.grid), strict=True)
+        with self.open_file(shard) as file:
+            if shard not in self.indexes:
+                self.indexes[shard] = shards.index(file)
+            offset, size = self.indexes[shard][inner].tolist()
+            if offset == _ABSENT:
+                return None
+            file.seek(offset)
+            return file.read(size)
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryArray(StoredArray):
+    """An array that zarr-python reads."""
+
+    array: Any
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        path = zarr.storage.StorePath(_Watched(self.array.store, tally), self.array.path)
+        watched = zarr.Array(zarr.AsyncArray(self.array.metadata, path))
+
+        def read(box: Box, out: Array) -> None:
+            copy_into(out, np.asarray(watched[box]))
+
+        yield read
+
+
+class _Watched(zarr.storage.WrapperStore):
+    """Counts the chunks that a store does not have."""
+
+    def __init__(self, store: Any, tally: Tally) -> None:
+        super().__init__(store)
+        self.tally = tally
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        found = await super().get(key, prototype, byte_range)
+        self.tally.absent_chunks += found is None
+        return found

@@ -1,0 +1,112 @@
+"""Rows that arrive in batches, of any size."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.arrays import MIB, is_sparse
+from streampca.containers.base import Tally
+from streampca.engine.feed import Feed, weights_of
+from streampca.engine.plan import Demand, plan_fit
+from streampca.engine.run import Run
+from streampca.engine.tasks import row_bytes_of
+from streampca.moments.blas import blas_threads
+from streampca.moments.summariser import Method, Rows, Summariser, joined
+from streampca.moments.summary import Moments, merge
+from streampca.sources.frames import FrameMatrix
+from streampca.sources.matrix import HeldMatrix
+from streampca.sources.source import Source
+from streampca.state import State
+
+# A larger batch is worth Dask's threads.
+_SMALL_BYTES = 4 * MIB
+_BLOCK_ROWS = 2048
+
+
+def is_small_batch(source: Source) -> bool:
+    in_memory = isinstance(source.first.matrix, HeldMatrix | FrameMatrix)
+    return in_memory and source.shape[0] * row_bytes_of(source) <= _SMALL_BYTES
+
+
+@dataclass
+class Batches:
+    """A state, and the latest rows, which wait until they fill a block.
+
+    A merge for every tiny batch would be slow, and a million of them would add up their rounding.
+    """
+
+    settled: State
+    _waiting: list[Rows]
+    _waiting_rows: int = 0
+
+    @classmethod
+    def onto(cls, state: State) -> "Batches":
+        return cls(state, [])
+
+    def copy(self) -> "Batches":
+        return replace(self, _waiting=list(self._waiting))
+
+    def state(self) -> State:
+        """The state of all the rows so far. The waiting ones go on waiting."""
+        return (
+            replace(self.settled, moments=self._with(self._waiting))
+            if self._waiting
+            else self.settled
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.settled.moments.rows + self._waiting_rows
+
+    def add(self, run: Run, source: Source, sample_weight: Any) -> None:
+        """Add a small batch. If it is refused, all stays as it was."""
+        rows = source.shape[0]
+        recipe = self.settled.recipe
+        feed = Feed.for_fit(source, recipe, weights_of(source, sample_weight), "StreamingPCA")
+        if rows and not self.settled.moments.rows:
+            plan_fit(Demand(feed, recipe.settings, run.resources, extensible=True))
+        with feed.explaining():
+            for piece in feed.pieces(range(rows)):
+                self._add_rows(joined([found.copy() for found in piece.prepared(rows, Tally())]))
+        run.passes, run.rows_read = 1, rows
+
+    def _add_rows(self, rows: Rows) -> None:
+        if not self._is_like_the_rest(rows):
+            # It may be refused, and that must happen now. Under "drop", a first batch that is
+            # incomplete is no reason to refuse the later ones.
+            state = self.state()
+            first_row = (
+                0 if state.recipe.settings.missing == "drop" and not state.ledger.entries else -1
+            )
+            moments = self._with([rows], replace(state.moments, first_row=first_row))
+            self._settle(replace(state, moments=replace(moments, first_row=-1)))
+            return
+        if self._waiting and self._waiting[0].values.dtype != rows.values.dtype:
+            self._settle(self.state())
+        self._waiting.append(rows)
+        self._waiting_rows += len(rows)
+        if self._waiting_rows >= _BLOCK_ROWS:
+            self._settle(self.state())
+
+    def _is_like_the_rest(self, rows: Rows) -> bool:
+        seen, values = self.settled.moments.seen, rows.values
+        if rows.weights is not None and not rows.weights.all():
+            return False
+        if seen.all():
+            return bool(np.isfinite(values.data if is_sparse(values) else values).all())
+        if is_sparse(values) or not self.settled.moments.rows:
+            return False
+        return bool((np.isfinite(values) == seen).all() and not np.isinf(values).any())
+
+    def _with(self, parts: list[Rows], start: Moments | None = None) -> Moments:
+        recipe = self.settled.recipe
+        summariser = Summariser(recipe.width, Method(recipe.settings.missing), block_rows=1)
+        with blas_threads(1):
+            summariser.add(joined(parts))
+            earlier = start or self.settled.moments
+            moments = merge(summariser.result(), earlier, recipe.settings.missing, consume=True)
+        return replace(moments, first_row=-1)
+
+    def _settle(self, state: State) -> None:
+        self.settled, self._waiting, self._waiting_rows = state, [], 0

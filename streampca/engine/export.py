@@ -1,0 +1,251 @@
+"""Streaming a projection to a file, with the labels and the shape that belong to it."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from streampca.arrays import Array, is_real, steps
+from streampca.containers.raw import RawArray
+from streampca.engine.feed import Feed
+from streampca.engine.project import Projection, data_feed, score_dtype
+from streampca.engine.run import Run
+from streampca.errors import InputError, ModelError, SettingsError
+from streampca.locations import Location
+from streampca.model import Model
+from streampca.projection import Copy, LogLikelihood, Outliers, Reconstruction, Scores
+from streampca.publish import Target, publishing, writing
+from streampca.sources.conventions.plain import plain_input
+from streampca.sources.input import Habit, Reading
+from streampca.sources.layout import Layout
+from streampca.sources.row_labels import stacked_labels
+from streampca.sources.source import Source
+from streampca.writers import Output, writer_for
+
+log = logging.getLogger("streampca")
+_LABEL_ROWS = 2**17
+#: How to find the scores in any file that streampca wrote.
+SCORES = Habit(key="scores")
+# Setting one up costs more than projecting a few rows.
+_SCORES_OF: WeakKeyDictionary[Model, Scores] = WeakKeyDictionary()
+
+
+def reading_for(name: str, model: Model, given: Reading = Reading()) -> Reading:
+    """How to read the input of "scores", "data", "outliers" or "likelihood"."""
+    return replace(given, habit=SCORES) if name == "data" else model.recipe.reading(given)
+
+
+def projection_of(name: str, source: Source, model: Model, dtype: Any = None) -> Projection:
+    if name == "data":
+        return _reconstruction_of(source, model, dtype)
+    if name == "scores":
+        scores = _SCORES_OF.get(model) or _SCORES_OF.setdefault(model, Scores(model))
+        dtype = _float_type(dtype, score_dtype(source))
+        return Projection.of(data_feed(source, model), scores, dtype)
+    operation = Outliers(model) if name == "outliers" else LogLikelihood(model)
+    return Projection.of(data_feed(source, model), operation, _float_type(dtype, np.float64))
+
+
+def _reconstruction_of(source: Source, model: Model, dtype: Any = None) -> Projection:
+    """Scores of fewer components than the model has stand for its first ones."""
+    for one in source.inputs:
+        if (made_by := provenance(one.attrs).get("model_id", model.id)) != model.id:
+            raise ModelError(
+                f"{one.name}: these scores are another model's (id {made_by}, not {model.id}). "
+                "Use the model that made them, or transform again."
+            )
+    feed = scores_feed(source)
+    if feed.width > model.count:
+        raise InputError(
+            f"{source.name} has {feed.width:,} columns of scores, and the model has "
+            f"{model.count:,} components. Give the scores that it made."
+        )
+    operation = Reconstruction(replace(model, components=model.components[: feed.width]))
+    return Projection.of(feed, operation, _float_type(dtype, score_dtype(source)))
+
+
+def scores_feed(source: Source) -> Feed:
+    """A table of scores may have numeric labels beside them."""
+    feed = Feed(source, source.features, orders=source.aligned(source.features, source.first.name))
+    names = source.features.names
+    if names is None or "PC1" not in names:
+        return feed
+    positions = {name: at for at, name in enumerate(names)}
+    columns: list[int] = []
+    while (name := f"PC{len(columns) + 1}") in positions:
+        columns.append(positions[name])
+    return replace(feed, columns=np.array(columns))
+
+
+def provenance(attrs: Any) -> dict[str, Any]:
+    return json.loads(attrs.get("streampca", "{}"))
+
+
+def _float_type(given: Any, default: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(default if given is None else given)
+    except TypeError:
+        dtype = np.dtype(object)
+    if not (is_real(dtype) and dtype.kind == "f" and dtype.itemsize <= 8):
+        raise SettingsError(f"dtype is {given!r}. Use float16, float32 or float64.")
+    return dtype.newbyteorder("=")
+
+
+def describe_output(name: str, projection: Projection, model: Model) -> Output:
+    source = projection.feed.source
+    labels, layout = stacked_labels(source), source.layout
+    shape, dims = layout.split(layout.shape)[0], source.first.sample_dims
+    if not source.first.layout.sample_axes and labels:
+        dims = (next(iter(labels)),)  # Each file is one time step.
+    facts = {
+        "model_id": model.id,
+        "sample_shape": shape,
+        "sample_axes": layout.sample_axes,
+        "sample_dims": dims if dims and len(dims) == len(shape) else None,
+        "label_axes": {
+            key: label.axis
+            for key, label in labels.items()
+            if len(shape) > 1 and len(dims or ()) > 1
+        },
+    }
+    output = Output(name, Layout(projection.shape), projection.mapping.dtype, model, labels, source)
+    if name == "data":
+        return _on_its_grid(output, provenance(source.first.attrs) or facts, model)
+    row_dim = dims[0] if dims and len(dims) == 1 else "sample"
+    return replace(
+        output,
+        dims=(row_dim, "component" if name == "scores" else "statistic"),
+        attrs={"streampca": json.dumps(facts), "model_id": model.id},
+    )
+
+
+def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
+    """A reconstruction has the shape of the input whose scores these are."""
+    features, rows = model.recipe.features, output.layout.shape[0]
+    shape, axes, dims = facts["sample_shape"], tuple(facts["sample_axes"]), facts["sample_dims"]
+    label_axes = facts["label_axes"]
+    if np.prod(shape) != rows or max(axes) >= len(shape) + len(features.shape):
+        shape, axes, dims, label_axes = [rows], (0,), dims if len(shape) == 1 else None, {}
+    frame = Layout((0,) * (len(shape) + len(features.shape)), axes)
+    dims = dims or _numbered("sample", len(shape))
+    return replace(
+        output,
+        layout=Layout(frame.join(shape, features.shape), axes),
+        dims=frame.join(dims, features.dims or _numbered("feature", len(features.shape))),
+        labels={
+            key: replace(label, axis=label_axes.get(key)) for key, label in output.labels.items()
+        },
+        attrs={
+            "model_id": model.id,
+            **({} if model.recipe.settings.preprocess else model.recipe.attrs or {}),
+        },
+    )
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{axis}" for axis in range(count)]
+
+
+def protected_by(source: Source) -> Iterator[Location]:
+    for origin in filter(None, (one.origin for one in source.inputs)):
+        yield from (origin.location.within or origin.location, *map(Location.of, origin.companions))
+
+
+def export(
+    run: Run, name: str, projection: Projection, model: Model, target: Target
+) -> dict[str, Any]:
+    """Write a projection, and return the summary of the run."""
+    output = describe_output(name, projection, model)
+    if name == "outliers":
+        return _write_outliers(run, projection, output, target)
+    return _write(run, projection, output, target)
+
+
+def _write(
+    run: Run,
+    projection: Projection,
+    output: Output,
+    target: Target,
+    watch: Callable[[Array], Array] | None = None,
+) -> dict[str, Any]:
+    """`watch` sees each task's results, and gives what is to be written."""
+    source = projection.feed.source
+    target = replace(target, protected=[*target.protected, *protected_by(source)])
+    writer_type = writer_for(target.location)
+    target.check()
+    cuts = projection.plan(run.resources)[0]
+    log.info("Reading %s", source.describe())
+    output = replace(output, task_rows=cuts.end(0, cuts.task_rows) if cuts.count else 1)
+    with publishing(target) as draft, writer_type(draft, output) as writer:
+        shared = None if watch else writer.shared
+        for rows, results in projection.stream(run, writer.ranges(), shared):
+            if results is not None:
+                writer.write(rows, watch(results) if watch else results)
+        for rows in steps(range(source.shape[0]), _LABEL_ROWS):
+            writer.write_labels(rows)
+    read = sum(len(span.rows) * span.input.matrix.row_bytes for span in source.spans)
+    written = int(np.prod(output.layout.shape)) * output.dtype.itemsize
+    return {
+        "output": str(target.location),
+        "shape": list(output.layout.shape),
+        "dtype": output.dtype.name,
+        "n_samples": source.shape[0],
+        "model_id": output.model.id,
+        "bytes_read": int(read),
+        "bytes_written": written,
+        "size_ratio": written / read if read else 0.0,
+    } | run.summary()
+
+
+def _write_outliers(
+    run: Run, projection: Projection, output: Output, target: Target
+) -> dict[str, Any]:
+    """Also gives the share of these rows' variance, about the model's mean, that it retains."""
+    model, totals = output.model, np.zeros(4)
+
+    def watch(results: Array) -> Array:
+        counted = results[~np.isnan(results[:, 0])]
+        totals[:] += [*counted.sum(0), len(counted)]
+        return results[:, :2].astype(output.dtype)
+
+    with_norms = Projection.of(projection.feed, Outliers(model, with_norms=True), np.float64)
+    summary = _write(run, with_norms, output, target, watch)
+    t2, q, norms, counted = totals.tolist()
+    return summary | {
+        "retained": 1 - q / norms if norms else None,
+        "retained_in_training": min(1.0, float(model.shares.sum())),
+        "mean_t2": t2 / counted if counted else None,
+        "mean_q": q / counted if counted else None,
+        "rows_dropped": projection.shape[0] - int(counted),
+    }
+
+
+def export_batches(
+    run: Run, name: str, results: Iterable[Array], model: Model, target: Target
+) -> dict[str, Any]:
+    """A stream's length is known only at its end, so its results wait in a temporary file."""
+    writer_for(target.location)
+    target.check()
+    folder = None if target.location.is_remote else Path(target.location.path).parent
+    with (
+        writing(target.location),
+        tempfile.NamedTemporaryFile(prefix=".streampca-", dir=folder) as spool,
+    ):
+        rows = 0
+        for block in results:
+            if not rows:
+                dtype, width = block.dtype, block.shape[1]
+            spool.write(np.ascontiguousarray(block, dtype).data)
+            rows += len(block)
+        spool.flush()
+        array = RawArray((rows, width), dtype, (1, 1), Location.of(spool.name), 0)
+        source = Source.of([plain_input("the batches", array, Reading())], Habit())
+        projection = Projection.of(Feed(source, source.features), Copy(width), dtype)
+        local = Run(replace(run.resources, scheduler="threads"))
+        return _write(local, projection, describe_output(name, projection, model), target)

@@ -1,0 +1,52 @@
+"""From the `X` of an estimator's method to sources."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils import check_array
+
+from streampca.arrays import is_real
+from streampca.errors import SettingsError
+from streampca.sources.input import Reading
+from streampca.sources.objects import opener_of
+from streampca.sources.opening import as_source, is_batches, names_files
+from streampca.sources.source import Source
+
+
+def source_of(X: Any, reading: Reading) -> Source:
+    """What streampca does not know is left to scikit-learn, to convert or to refuse."""
+    plain = isinstance(X, np.ndarray) and X.ndim > 1 and X.shape[1] and is_real(X.dtype)
+    if not (plain or isinstance(X, Source) or issparse(X) or names_files(X) or opener_of(X)):
+        X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
+    return as_source(X, reading)
+
+
+def batches_of(X: Any) -> Iterator[Any]:
+    return iter(X if is_batches(X) else [X])
+
+
+def weight_key(sample_weight: Any) -> str | None:
+    return sample_weight if isinstance(sample_weight, str) else None
+
+
+class WeightStream:
+    """Deals one array of weights out to a stream of batches."""
+
+    def __init__(self, given: Any, is_stream: bool) -> None:
+        self._given, self._taken = given, 0
+        self._is_dealt = is_stream and np.ndim(given) > 0
+
+    def take(self, count: int) -> Any:
+        if not self._is_dealt:
+            return self._given
+        self._taken += count
+        return np.asarray(self._given[self._taken - count : self._taken])
+
+    def check_used_up(self) -> None:
+        if self._is_dealt and self._taken != len(self._given):
+            raise SettingsError(
+                f"sample_weight has {len(self._given):,} values, and the batches have "
+                f"{self._taken:,} rows. Give one weight for each row."
+            )

@@ -1,0 +1,182 @@
+"""The Gram matrix of centred rows, summed over blocks of columns.
+
+A block holds all the rows of its columns, so it gives their means and scales at once. Each gap
+is taken as its column's mean. Whether that is allowed is judged later, from `GramSums.gaps`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.arrays import Array
+from streampca.moments.accumulator import typical_row
+from streampca.moments.blas import add_lower, syrk
+from streampca.moments.rows import Workspace, subtract
+from streampca.moments.summary import BadValue, Moments
+
+_NO_GAP = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True, eq=False)
+class GramSums:
+    #: True in its lower triangle.
+    matrix: Array
+    #: Of the columns from `first_column` on. Its counts of rows are not yet set.
+    moments: Moments
+    first_column: int
+    #: For each row: its gaps in the columns that have any value, and the first of those columns.
+    gaps: Array
+    first_gap: Array
+    absent_chunks: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Standardiser:
+    """Centres, scales and weights the blocks of one run of columns."""
+
+    first_column: int
+    weights: Array
+    scaled: bool
+    column_weights: Array | None
+
+    def measure(
+        self, block: Array, at: int, work: Workspace
+    ) -> tuple[Array, Moments, Array | None]:
+        """The block centred and row-weighted, its columns' statistics, and where its gaps are."""
+        weights, seen, absent = self.weights, np.ones(block.shape[1], bool), None
+        even = bool((weights == 1).all())
+        origin = typical_row(block) if even else block[weights.argmax()].astype(np.float64)
+        values = subtract(block, origin, work(block.shape))
+        offset = weights @ values / weights.sum()
+        if not np.isfinite(offset).all():
+            absent = self._absent(block, at)
+            seen, present = ~absent.all(0), ~absent
+            block, absent, present = (array.compress(seen, 1) for array in (block, absent, present))
+            origin = np.take_along_axis(block, absent.argmin(0)[np.newaxis], 0)[0].astype(
+                np.float64
+            )
+            values = subtract(block, origin, work(block.shape))
+            np.putmask(values, absent, 0)
+            offset = weights @ values / (weights @ present)
+        self._finish(values, offset, absent)
+        squares = np.einsum("ij,ij->j", values, values)
+        return values, Moments(seen, 0, 0.0, origin, offset, squares, np.zeros(len(origin))), absent
+
+    def centre(self, block: Array, moments: Moments, work: Workspace) -> Array:
+        """The same centred block, from statistics that are known."""
+        block = block if moments.seen.all() else block.compress(moments.seen, 1)
+        values = subtract(block, moments.origin, work(block.shape))
+        absent = None if np.isfinite(np.vdot(values, values)) else ~np.isfinite(values)
+        return self._finish(values, moments.offset, absent)
+
+    def factors(self, moments: Moments, at: int) -> Array | None:
+        """Scaling brings a column to unit length, since the number of rows is not yet known."""
+        factors = None
+        if self.scaled:
+            factors = 1 / np.sqrt(np.where(moments.squares > 0, moments.squares, 1))
+        if self.column_weights is not None:
+            own = self.column_weights[at : at + len(moments.seen)][moments.seen]
+            factors = own if factors is None else factors * own
+        return factors
+
+    def _absent(self, block: Array, at: int) -> Array:
+        counted = (self.weights > 0)[:, np.newaxis]
+        if len(infinite := np.argwhere(np.isinf(block) & counted)):
+            raise BadValue(
+                "infinity", int(infinite[0, 0]), self.first_column + at + int(infinite[0, 1])
+            )
+        return np.isnan(block) | ~counted
+
+    def _finish(self, values: Array, offset: Array, absent: Array | None) -> Array:
+        if values.size:
+            subtract(values, offset, values)
+        if absent is not None:
+            np.putmask(values, absent, 0)
+        if (self.weights != 1).any():
+            values *= np.sqrt(self.weights)[:, np.newaxis]
+        return values
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def gram_sums(standardiser: Standardiser, rounded: bool, blocks: Iterable[Array]) -> GramSums:
+    rows, first = len(standardiser.weights), standardiser.first_column
+    matrix, gaps, first_gap = (
+        np.zeros((rows, rows)),
+        np.zeros(rows, np.int64),
+        np.full(rows, _NO_GAP),
+    )
+    product = np.zeros((rows, rows) if rounded else 0, np.float32)
+    work, narrow, parts, at = Workspace(np.float64), Workspace(np.float32), [], 0
+    for block in blocks:
+        values, moments, absent = standardiser.measure(block, at, work)
+        if absent is not None and absent.size:
+            gaps += absent.sum(1)
+            columns = first + at + np.flatnonzero(moments.seen)[absent.argmax(1)]
+            first_gap = np.minimum(first_gap, np.where(absent.any(1), columns, _NO_GAP))
+        if (factors := standardiser.factors(moments, at)) is not None:
+            values *= factors
+        if rounded:
+            (narrowed := narrow(values.shape))[...] = values
+            syrk(narrowed, product, keep=0, outer=True)
+            add_lower(matrix, product)
+        else:
+            syrk(values, matrix, outer=True)
+        parts.append(moments)
+        at += block.shape[1]
+    return GramSums(matrix, _side_by_side(parts), first, gaps, first_gap)
+
+
+def merge_sums(first: GramSums, second: GramSums, consume: bool) -> GramSums:
+    left, right = sorted((first, second), key=lambda sums: sums.first_column)
+    return GramSums(
+        np.add(first.matrix, second.matrix, out=first.matrix if consume else None),
+        _side_by_side([left.moments, right.moments]),
+        left.first_column,
+        first.gaps + second.gaps,
+        np.minimum(first.first_gap, second.first_gap),
+        first.absent_chunks + second.absent_chunks,
+    )
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def images(
+    standardiser: Standardiser,
+    moments: Moments,
+    vectors: Array,
+    with_products: bool,
+    blocks: Iterable[Array],
+) -> tuple[Array, Array]:
+    """`vectors`·X over these columns, and if asked their share of `vectors`·X·Xᵀ."""
+    found, products = np.empty((len(vectors), len(moments.origin))), np.zeros_like(vectors)
+    work, at, filled = Workspace(np.float64), 0, 0
+    for block in blocks:
+        own = of_columns(moments, slice(at, at + block.shape[1]))
+        values = standardiser.centre(block, own, work)
+        factors = standardiser.factors(own, at)
+        image = vectors @ values if factors is None else vectors @ values * factors
+        found[:, filled : filled + image.shape[1]] = image
+        if with_products:
+            products += (image if factors is None else image * factors) @ values.T
+        at, filled = at + block.shape[1], filled + image.shape[1]
+    return found, products
+
+
+_PER_COLUMN = ("origin", "offset", "scatter", "rounding")
+
+
+def of_columns(moments: Moments, columns: slice) -> Moments:
+    """The statistics of a run of columns."""
+    seen, before = moments.seen[columns], int(moments.seen[: columns.start].sum())
+    inside = slice(before, before + int(seen.sum()))
+    arrays: dict[str, Any] = {name: getattr(moments, name)[inside] for name in _PER_COLUMN}
+    return replace(moments, seen=seen, **arrays)
+
+
+def _side_by_side(parts: list[Moments]) -> Moments:
+    names = ("seen", *_PER_COLUMN)
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(one, name) for one in parts]) for name in names
+    }
+    return replace(parts[0], **arrays)

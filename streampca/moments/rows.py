@@ -1,0 +1,75 @@
+"""Row operations that stay fast on narrow blocks and exact on wide integers."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from streampca.arrays import Array, aligned_empty
+
+# NumPy's inner loop runs along a row, so short rows are joined until they are about this long.
+_LONG_ROW = 2048
+
+
+class Workspace:
+    """A buffer that is reused from block to block, since fresh memory costs page faults."""
+
+    def __init__(self, dtype: type) -> None:
+        self._buffer: Array = np.empty(0, dtype)
+
+    def __call__(self, shape: tuple[int, ...]) -> Array:
+        size = shape[0] * shape[1]
+        if len(self._buffer) < size:
+            self._buffer = aligned_empty((size,), self._buffer.dtype)
+        return self._buffer[:size].reshape(shape)
+
+
+def _joined(block: Array) -> tuple[Array, Array, int]:
+    """The leading rows joined into long ones, the rows left over, and how many make one."""
+    count, width = block.shape
+    # A multiple of 16 keeps the long rows on cache lines.
+    many = 1 if width >= _LONG_ROW or count < 64 else 16 * max(1, _LONG_ROW // (16 * width))
+    whole = count - count % many
+    return block[:whole].reshape(-1, many * width), block[whole:], many
+
+
+def subtract(block: Array, shift: Array, out: Array) -> Array:
+    """`block − shift`, rounded once to the type of `out`."""
+    if block.dtype.itemsize >= 8 and block.dtype != np.float64:
+        return _subtract_wide(block, shift, out)
+    if block.dtype != out.dtype or not block.flags.c_contiguous:
+        out[...] = block
+        block = out
+    (long, rest, many), (long_out, rest_out, _) = _joined(block), _joined(out)
+    np.subtract(long, shift[np.newaxis].repeat(many, 0).ravel(), out=long_out)
+    if len(rest):
+        np.subtract(rest, shift, out=rest_out)
+    return out
+
+
+def _subtract_wide(block: Array, shift: Array, out: Array) -> Array:
+    """For types with more digits than float64, whose last ones may be all that varies."""
+    if block.dtype.kind == "f":
+        return np.subtract(block, shift, out=out, casting="same_kind")
+    low = block & 0x7FF
+    out[...] = block - low
+    out -= shift
+    out += low
+    return out
+
+
+def column_sums(block: Array) -> Array:
+    """In float64, as a product with ones: BLAS is several times faster than `sum`."""
+    long, rest, many = _joined(block)
+    sums = (_ones(len(long), block.dtype) @ long).reshape(many, -1).sum(0, dtype=np.float64)
+    return sums + rest.sum(0, dtype=np.float64) if len(rest) else sums
+
+
+@lru_cache(maxsize=16)
+def _ones(count: int, dtype: np.dtype) -> Array:
+    return np.ones(count, dtype)
+
+
+@lru_cache(maxsize=16)
+def scattered_rows(count: int, wanted: int) -> Array:
+    """Fixed, irregular row numbers, so that no period in the data can line up with them."""
+    return np.sort(np.random.default_rng(count).choice(count, min(count, wanted), replace=False))

@@ -1,0 +1,208 @@
+"""The summary of some rows, and the law by which two summaries merge."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca.arrays import Array
+from streampca.moments.blas import mirror, syrk
+
+
+class BadValue(Exception):
+    """A value that may not be counted. The caller knows the file and the names, and says so."""
+
+    def __init__(self, kind: str, row: int, column: int | None) -> None:
+        super().__init__(kind, row, column)
+        self.kind, self.row, self.column = kind, row, column
+
+
+@dataclass(frozen=True, eq=False)
+class Gaps:
+    """What exact mean imputation needs, since the means move as rows arrive."""
+
+    #: The weight of the rows in which both column i and column j have a value.
+    pairs: Array
+    #: The weighted sum of centred column i over the rows in which column j has a value.
+    cross: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The weight, the mean and the centred scatter of some rows, in float64."""
+
+    #: The columns in which any row has a value. The arrays below cover only these.
+    seen: Array
+    rows: int
+    weight: float
+    #: The mean is `origin + offset`. One float64 is too coarse at large offsets.
+    origin: Array
+    offset: Array
+    #: Σ weight·(x − mean)ᵀ(x − mean), true in its lower triangle; or only its diagonal.
+    scatter: Array
+    #: Σ over float32 products of their squared diagonals, from which their error is estimated.
+    rounding: Array
+    gaps: Gaps | None = None
+    empty_rows: int = 0
+    incomplete_rows: int = 0
+    #: The first row counted, for messages; −1 for the rows of an earlier run.
+    first_row: int = -1
+
+    @classmethod
+    def empty(cls, seen: Array, diagonal: bool) -> "Moments":
+        width = int(seen.sum())
+        origin, offset, rounding = np.zeros((3, width))
+        return cls(seen, 0, 0.0, origin, offset, np.zeros((width,) * (2 - diagonal)), rounding)
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.scatter.ndim == 1
+
+    @property
+    def squares(self) -> Array:
+        return _diagonal(self.scatter)
+
+
+def merge(first: Moments, second: Moments, missing: str, *, consume: bool = False) -> Moments:
+    """The summary of both sets of rows. With `consume`, `first`'s memory may be written over."""
+    seen = first.seen | second.seen
+    if missing != "mean":
+        first, second = (_complete_in(side, seen, missing) for side in (first, second))
+    counts = {
+        "empty_rows": first.empty_rows + second.empty_rows,
+        "incomplete_rows": first.incomplete_rows + second.incomplete_rows,
+    }
+    if not second.rows:
+        return replace(first, **counts)  # type: ignore[arg-type]
+    if not first.rows:
+        kept = second.scatter.copy() if consume else second.scatter
+        return replace(second, scatter=kept, **counts)  # type: ignore[arg-type]
+    if first.gaps or second.gaps or not np.array_equal(first.seen, second.seen):
+        merged = _merge_with_gaps(_widened(first, seen), _widened(second, seen))
+    else:
+        merged = _merge_complete(first, second, consume)
+    return replace(
+        merged,
+        rows=first.rows + second.rows,
+        weight=first.weight + second.weight,
+        first_row=min(first.first_row, second.first_row),
+        **counts,  # type: ignore[arg-type]
+    )
+
+
+def _complete_in(moments: Moments, seen: Array, missing: str) -> Moments:
+    """A value in a column that these rows lack shows every one of them to be incomplete."""
+    if np.array_equal(moments.seen, seen):
+        return moments
+    if moments.rows and (missing == "error" or moments.first_row < 0):
+        raise BadValue("gap", moments.first_row, int(np.argmax(seen & ~moments.seen)))
+    return replace(
+        Moments.empty(seen, moments.is_diagonal),
+        empty_rows=moments.empty_rows,
+        incomplete_rows=moments.incomplete_rows + moments.rows,
+    )
+
+
+def _merge_complete(first: Moments, second: Moments, consume: bool) -> Moments:
+    weights = np.array([[first.weight], [second.weight]])
+    origin, offset, distances = pooled_mean(
+        np.array([first.origin, second.origin]), np.array([first.offset, second.offset]), weights
+    )
+    scatter = np.add(first.scatter, second.scatter, out=first.scatter if consume else None)
+    add_squares(scatter, distances * np.sqrt(weights))
+    rounding = first.rounding + second.rounding
+    return replace(first, origin=origin, offset=offset, scatter=scatter, rounding=rounding)
+
+
+def pooled_mean(origins: Array, offsets: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The two-part mean of some groups' two-part means, and each group's distance from it.
+
+    `weights` has a row for each group, and one column or one for each column.
+    """
+    base = np.take_along_axis(origins, weights.argmax(0)[np.newaxis], 0)[0]
+    means = (origins - base) + offsets
+    # Measured from one group's mean, equal means give exactly zero: constants stay constant.
+    anchor = np.take_along_axis(means, weights.argmax(0)[np.newaxis], 0)[0]
+    centre = anchor + ((means - anchor) * weights).sum(0) / weights.sum(0)
+    origin = base + centre
+    return origin, (base - origin) + centre, means - centre
+
+
+def add_squares(scatter: Array, rows: Array, factor: float = 1) -> None:
+    """Add `factor·rowsᵀ·rows` to a scatter matrix, or to a diagonal."""
+    if scatter.ndim == 2:
+        syrk(rows, scatter, factor=factor)
+    else:
+        scatter += factor * np.einsum("ij,ij->j", rows, rows)
+
+
+def _diagonal(matrix: Array) -> Array:
+    return matrix.diagonal() if matrix.ndim == 2 else matrix
+
+
+def _widened(moments: Moments, seen: Array) -> tuple[Moments, Gaps]:
+    """The same rows over more columns, with their gaps spelled out."""
+    inside = moments.seen[seen]
+
+    def widen(values: Array) -> Array:
+        if inside.all():
+            return values
+        wide = np.zeros((len(inside),) * values.ndim)
+        wide[np.ix_(*[inside] * values.ndim)] = values
+        return wide
+
+    shape = moments.scatter.shape
+    gaps = moments.gaps or Gaps(np.broadcast_to(moments.weight, shape), np.broadcast_to(0.0, shape))
+    arrays = {
+        name: widen(getattr(moments, name)) for name in ("origin", "offset", "scatter", "rounding")
+    }
+    return replace(moments, seen=seen, **arrays), Gaps(widen(gaps.pairs), widen(gaps.cross))  # type: ignore[arg-type]
+
+
+def _merge_with_gaps(*sides: tuple[Moments, Gaps]) -> Moments:
+    (first, first_gaps), (second, second_gaps) = sides
+    origin, offset, distances = pooled_mean(
+        np.array([first.origin, second.origin]),
+        np.array([first.offset, second.offset]),
+        np.array([_diagonal(first_gaps.pairs), _diagonal(second_gaps.pairs)]),
+    )
+    scatter, cross = first.scatter + second.scatter, first_gaps.cross + second_gaps.cross
+    for (_, gaps), distance in zip(sides, distances, strict=True):
+        # Each value that is present moves by its column's distance; each gap stays at zero.
+        down = distance[:, np.newaxis] if scatter.ndim == 2 else distance
+        moved = gaps.pairs * down
+        cross += moved
+        moved += gaps.cross
+        moved *= distance
+        scatter += moved
+        scatter += np.multiply(gaps.cross.T, down, out=moved)
+    gaps = Gaps(first_gaps.pairs + second_gaps.pairs, cross)
+    rounding = first.rounding + second.rounding
+    return replace(
+        first, origin=origin, offset=offset, scatter=scatter, rounding=rounding, gaps=gaps
+    )
+
+
+def summarise_with_gaps(block: Array, weights: Array | None, diagonal: bool) -> Moments:
+    """The summary of a block in which each NaN stands for its column's final mean."""
+    seen = ~np.isnan(block).all(0)
+    values = block.compress(seen, 1).astype(np.float64, copy=False)
+    absent = np.isnan(values)
+    origin = np.take_along_axis(values, absent.argmin(0)[np.newaxis], 0)[0]
+    present = (~absent).astype(np.float64)
+    weights = np.ones(len(block)) if weights is None else weights
+    values -= origin
+    np.putmask(values, absent, 0)
+    offset = weights @ values / (weights @ present)
+    values -= offset
+    roots = np.sqrt(weights)[:, np.newaxis]
+    present *= roots
+    values *= present
+    empty = Moments.empty(seen, diagonal)
+    pairs = np.zeros_like(empty.scatter)
+    add_squares(empty.scatter, values)
+    add_squares(pairs, present)
+    gaps = (
+        Gaps(pairs, np.zeros_like(pairs)) if diagonal else Gaps(mirror(pairs), values.T @ present)
+    )
+    total = float(weights.sum())
+    return replace(empty, rows=len(block), weight=total, origin=origin, offset=offset, gaps=gaps)

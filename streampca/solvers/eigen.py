@@ -1,0 +1,147 @@
+"""The leading eigenpairs of a scatter or Gram matrix in memory, by the cheapest sure way."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.arrays import Array
+from streampca.errors import BudgetError, size_text
+from streampca.moments.blas import mirror, strips
+from streampca.solvers import krylov
+from streampca.solvers.rank import Wanted
+
+#: Up to this size, a result has the same bytes for any number of workers.
+REPEATABLE_SIZE = 4096
+# Products in memory are cheap, so iterate until the vectors too are good to about seven digits.
+_POLISHED = 1e-8
+# In vectors of the matrix's size for each vector of a block: the basis, a restart and temporaries.
+_KRYLOV_BLOCKS = 11
+
+
+@dataclass(frozen=True, eq=False)
+class Eigen:
+    #: The leading eigenvalues that are known, largest first: at least one for each vector.
+    values: Array
+    #: Orthonormal rows.
+    vectors: Array
+
+
+def solve_threads(size: int, workers: int) -> int:
+    """LAPACK gives other bytes on other thread counts, so the count follows the size alone."""
+    if size > REPEATABLE_SIZE:
+        return workers
+    return 1 if size <= 1024 else min(os.cpu_count() or 1, 4)
+
+
+def solve_bytes(size: int, count: int | None, room: float) -> float:
+    """The memory that `leading` takes beside the matrix. `count` is None if it is not known."""
+    if count and _suits_krylov(size, count) and (need := _krylov_bytes(size, count)) <= room:
+        return need
+    return _whole_bytes(size) if _whole_bytes(size) <= room else _subset_bytes(size, count or 1)
+
+
+def leading(matrix: Array, factors: Array, wanted: Wanted, room: float, spare: int = 0) -> Eigen:
+    """The eigenpairs of `factors·matrix·factors`, with up to `spare` more vectors than wanted.
+
+    Only the lower triangle is read. The upper one is scratch space.
+    """
+    size = len(matrix)
+    most = min(size // 12, int(room / (8 * size * _KRYLOV_BLOCKS * 1.25)))
+    first = wanted.fixed or (24 if isinstance(wanted.rank, float) else size)
+    if _suits_krylov(size, first) and first <= most:
+        search = iterate(matrix, factors, wanted, most, steps=size, goal=_POLISHED)
+        if search and (count := wanted.count(search.trusted)) and search.shortfall(count) < 1e-2:
+            return Eigen(search.values[:count], search.vectors(min(count + spare, search.width)))
+    if _whole_bytes(size) <= room:
+        return _whole(matrix, factors, wanted, spare)
+    return _subset(matrix, factors, wanted, room, spare)
+
+
+def iterate(
+    matrix: Array, factors: Array, wanted: Wanted, most: int, steps: int, goal: float
+) -> krylov.Search | None:
+    """Search until the goal is met, or until LAPACK would have been the faster."""
+    mirror(matrix)
+    search: krylov.Search | None = krylov.Search.start(len(matrix), wanted)
+    allowance = len(matrix)
+    while search and not search.is_complete and search.steps < steps and allowance > 0:
+        allowance -= len(search.block)
+        image = (search.block * factors) @ matrix * factors
+        search = krylov.advance(search, image, most_vectors=6 * len(search.block))
+        if (count := wanted.count(search.trusted)) and search.shortfall(count) <= goal:
+            break
+        search = krylov.widened(search, wanted, most)
+    return search
+
+
+def _suits_krylov(size: int, count: int) -> bool:
+    return size >= 512 and count <= size // 12
+
+
+def _krylov_bytes(size: int, count: int) -> float:
+    return 8 * size * _KRYLOV_BLOCKS * krylov.block_for(count)
+
+
+def _whole_bytes(size: int) -> float:
+    return 3 * 8 * size**2
+
+
+def _subset_bytes(size: int, count: int) -> float:
+    return 8 * size * (2 * count + 512)
+
+
+def _whole(matrix: Array, factors: Array, wanted: Wanted, spare: int) -> Eigen:
+    from scipy.linalg import eigh
+
+    scaled = matrix * factors
+    scaled *= factors[:, np.newaxis]
+    # The workspace of the fast driver has a size that overflows 32 bits.
+    driver = "evd" if len(matrix) < 32_767 else "evr"
+    values, vectors = eigh(
+        scaled.T, lower=False, overwrite_a=True, check_finite=False, driver=driver
+    )
+    count = wanted.count(values[::-1]) or wanted.limit
+    return Eigen(values[::-1], np.ascontiguousarray(vectors.T[::-1][: count + spare]))
+
+
+def _subset(matrix: Array, factors: Array, wanted: Wanted, room: float, spare: int) -> Eigen:
+    """With no room for a copy, LAPACK works in the matrix's own upper triangle."""
+    from scipy.linalg import eigh
+
+    size, options = len(matrix), {"overwrite_a": True, "check_finite": False, "driver": "evr"}
+    count, spectrum = wanted.fixed, None
+    if count is None:
+        with _scaled_above(matrix, factors):
+            spectrum = eigh(matrix.T, eigvals_only=True, **options)[::-1]
+        count = wanted.count(spectrum) or wanted.limit
+    if (need := _subset_bytes(size, count)) > room:
+        raise BudgetError(
+            f"{count:,} components need {size_text(need)} beside the sums, and the memory budget "
+            f"leaves {size_text(max(0, room))}. Raise memory, or ask for fewer."
+        )
+    with _scaled_above(matrix, factors):
+        first = max(0, size - count - spare)
+        values, vectors = eigh(matrix.T, subset_by_index=(first, size - 1), **options)
+    return Eigen(
+        values[::-1] if spectrum is None else spectrum, np.ascontiguousarray(vectors.T[::-1])
+    )
+
+
+@contextmanager
+def _scaled_above(matrix: Array, factors: Array) -> Iterator[None]:
+    diagonal = matrix.diagonal().copy()
+    try:
+        mirror(matrix)
+        for rows in strips(len(matrix)):
+            strip = matrix[rows, rows.start :]
+            above = np.triu(np.ones(strip.shape, bool))
+            np.multiply(
+                strip, np.outer(factors[rows], factors[rows.start :]), out=strip, where=above
+            )
+        yield
+    finally:
+        np.fill_diagonal(matrix, diagonal)
+        mirror(matrix)

@@ -1,0 +1,205 @@
+"""pandas HDF5 stores, which split a frame into a block for each dtype."""
+
+import pickletools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from streampca.arrays import Array, Box, box_shape, is_real
+from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
+from streampca.errors import InputError
+from streampca.sources.conventions import cf, plain
+from streampca.sources.frames import table_dtype
+from streampca.sources.input import Input, Reading
+from streampca.sources.labels import Label, plain_values
+from streampca.sources.layout import Layout
+from streampca.sources.matrix import DenseMatrix
+
+
+@dataclass(frozen=True)
+class _Column:
+    """Where a column is: in which array, in which field of its records, and at which position."""
+
+    name: Any
+    key: str
+    field: str | None
+    position: int
+    #: NumPy's name for its type, or "category" or "object".
+    kind: str
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind.startswith(("float", "int", "uint", "bool"))
+
+
+def claims(root: Node) -> bool:
+    return root.attribute("PYTABLES_FORMAT_VERSION") is not None
+
+
+def candidates(root: Node) -> list[Node]:
+    return plain.matrices(root)
+
+
+def read(root: Node, node: Node, reading: Reading) -> Input:
+    form = node.attribute("pandas_type")
+    if form not in ("frame", "frame_table"):
+        return cf.read(root, node, reading)
+    index, columns = _fixed_columns(node) if form == "frame" else _table_columns(node)
+    set_apart = reading.label_columns([column.name for column in columns], node)
+    features = [one for one in columns if one.is_numeric and one.name not in set_apart]
+    if not features:
+        raise InputError(f"{node}: the frame has no numeric columns. Choose another key.")
+    array = _SideBySide.of(root, features)
+    named = form == "frame" and all(isinstance(one.name, str) for one in features)
+    others = [one for one in index + columns if one not in features and one.kind != "object"]
+    return Input.table(
+        str(node),
+        DenseMatrix.of(array, Layout(array.shape)),
+        np.array([one.name for one in features], object) if named else None,
+        labels={str(one.name): _label(root, one) for one in others if one.kind != "category"},
+    )
+
+
+def _fixed_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
+    columns: list[_Column] = []
+    for block in range(int(frame.attribute("nblocks"))):
+        values = frame[f"block{block}_values"]
+        kind = values.attribute("value_type") or (
+            values.dtype.name
+            if is_real(values.dtype) and len(values.shape or ()) == 2
+            else "object"
+        )
+        names = _fixed_names(frame, f"block{block}_items")
+        columns += [_Column(name, values.key, None, at, kind) for at, name in enumerate(names)]
+    index = []
+    if (axis := frame.get("axis1")) is not None:
+        kind = "object" if axis.dtype.kind == "O" else str(axis.attribute("kind"))
+        name = axis.attribute("name")
+        index = [_Column("index" if name in (None, "N.") else name, axis.key, None, 0, kind)]
+    return index, _in_order(columns, _fixed_names(frame, "axis0"))
+
+
+def _fixed_names(frame: Node, key: str) -> list[Any]:
+    if frame.attribute(f"{key}_variety") == "multi":
+        levels = (
+            plain_values(frame[f"{key}_level{level}"].read())[frame[f"{key}_label{level}"].read()]
+            for level in range(int(frame.attribute(f"{key}_nlevels")))
+        )
+        return list(zip(*levels, strict=True))
+    if frame[key].dtype.kind == "O":
+        raise InputError(
+            f"{frame}: its column names, of mixed types, are a pickle, which is never opened. "
+            "Save it again after: frame.columns = frame.columns.astype(str)"
+        )
+    return plain_values(frame[key].read()).tolist()
+
+
+def _table_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
+    table = frame["table"]
+    index_field, *fields = table.dtype.names or ()
+    levels = _literals(frame.attribute("levels"))
+    index = [_Column("index", table.key, index_field, 0, str(table.attribute("index_kind")))]
+    columns: list[_Column] = []
+    for field in fields:
+        categorical = table.attribute(f"{field}_meta") == "category"
+        kind = "category" if categorical else str(table.attribute(f"{field}_dtype"))
+        count, names = prod(table.dtype[field].shape), _literals(table.attribute(f"{field}_kind"))
+        names = names if len(names) == count else [(field, at) for at in range(count)]
+        found = [_Column(name, table.key, field, at, kind) for at, name in enumerate(names)]
+        (index if field in levels else columns).extend(found)
+    order = [
+        name for name in _literals(frame.attribute("non_index_axes"))[1:] if name not in levels
+    ]
+    return index, _in_order(columns, order)
+
+
+def _literals(pickled: Any) -> list[Any]:
+    """The strings and numbers spelled out in a pickle, which is listed and never run."""
+    if not isinstance(pickled, str):
+        return []
+    spelled = ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
+    return [
+        value for code, value, _ in pickletools.genops(pickled.encode()) if code.name in spelled
+    ]
+
+
+def _in_order(columns: list[_Column], order: list[Any]) -> list[_Column]:
+    """The columns in the frame's own order, where their names give it."""
+    by_name = {column.name: column for column in columns}
+    known = len(by_name) == len(order) == len(columns) and all(name in by_name for name in order)
+    return [by_name[name] for name in order] if known else columns
+
+
+def _label(root: Node, column: _Column) -> Label:
+    return plain.stored_label(root[column.key], partial(_label_rows, column))
+
+
+def _label_rows(column: _Column, node: Node, rows: slice) -> Array:
+    values = node.read(rows)[column.field or ...]
+    values = values[:, column.position] if values.ndim == 2 else values
+    if column.kind.startswith(("datetime64", "timedelta64")):
+        unit = column.kind.partition("[")[2].rstrip("]").partition(",")[0] or "ns"
+        return values.astype(f"{column.kind.partition('[')[0]}[{unit}]")
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class _SideBySide(StoredArray):
+    """The numeric columns of a frame, gathered from its blocks."""
+
+    blocks: dict[str, StoredArray]
+    #: For each block and field: the positions there, and the columns that they become.
+    moves: dict[tuple[str, str | None], tuple[Array, Array]]
+
+    @classmethod
+    def of(cls, root: Node, columns: list[_Column]) -> "_SideBySide":
+        blocks = {key: _rows_first(root[key]) for key in {column.key for column in columns}}
+        pairs: dict[tuple[str, str | None], list[tuple[int, int]]] = {}
+        for target, column in enumerate(columns):
+            pairs.setdefault((column.key, column.field), []).append((column.position, target))
+        moves = {
+            place: (np.array(found)[:, 0], np.array(found)[:, 1]) for place, found in pairs.items()
+        }
+        first = blocks[columns[0].key]
+        dtype = table_dtype([np.dtype(kind) for kind in {column.kind for column in columns}])
+        return cls(
+            (first.shape[0], len(columns)), dtype, (first.chunks[0], len(columns)), blocks, moves
+        )
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        with ExitStack() as stack:
+            readers = {
+                key: stack.enter_context(one.open(tally)) for key, one in self.blocks.items()
+            }
+            yield partial(self._read, readers)
+
+    def _read(self, readers: dict[str, Reader], box: Box, out: Array) -> None:
+        rows, wanted = box
+        held = {}
+        for key, block in self.blocks.items():
+            whole = (rows, *(slice(0, size) for size in block.shape[1:]))
+            held[key] = np.empty(box_shape(whole), block.dtype)
+            readers[key](whole, held[key])
+        for (key, field), (positions, targets) in self.moves.items():
+            inside = (wanted.start <= targets) & (targets < wanted.stop)
+            values = held[key][field or ...].reshape(len(out), -1)
+            out[:, _compact(targets[inside] - wanted.start)] = values[
+                :, _compact(positions[inside])
+            ]
+
+
+def _rows_first(node: Node) -> StoredArray:
+    by_column = len(node.shape or ()) == 2 and not node.attribute("transposed", True)
+    return Reversed.of(node.stored()) if by_column else node.stored()
+
+
+def _compact(indices: Array) -> Any:
+    """A run of indices as a slice, which copies many times faster."""
+    is_run = len(indices) and (np.diff(indices) == 1).all()
+    return slice(indices[0], indices[-1] + 1) if is_run else indices

@@ -1,0 +1,181 @@
+"""Inputs that are Python objects: arrays, frames, open datasets, xarray and AnnData."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from streampca.containers.base import Sliceable
+from streampca.errors import InputError, listing
+from streampca.locations import Location
+from streampca.locations import reading as reading_errors
+from streampca.sources import frames
+from streampca.sources.conventions import cf
+from streampca.sources.conventions.plain import plain_input
+from streampca.sources.files import open_file
+from streampca.sources.input import Input, Reading, check_real
+from streampca.sources.labels import Coordinate, Features, Label, plain_values
+from streampca.sources.layout import Layout
+from streampca.sources.lazy import LazyMatrix, as_block
+from streampca.sources.matrix import DenseMatrix, HeldMatrix, Matrix
+
+NAME = "X"
+
+
+def is_instance(data: Any, module: str, name: str) -> bool:
+    """`isinstance` with no import: an object's own module is loaded already."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def opener_of(data: Any) -> Callable[[Any, Reading], Input] | None:
+    """How to open an object, or None if it is at most something that NumPy can convert."""
+    return next((opener for *kind, opener in _KINDS if is_instance(data, *kind)), None)
+
+
+def open_object(data: Any, reading: Reading) -> Input:
+    return (opener_of(data) or _open_array)(data, reading)
+
+
+def _open_array(array: Any, reading: Reading) -> Input:
+    if not hasattr(array, "shape"):
+        array = np.asarray(array)
+    if is_instance(array, "dask.array", "Array") and np.isnan(array.shape).any():
+        array = array.copy().compute_chunk_sizes()
+    if array.ndim > 1 and prod(array.shape[1:]) == reading.habit.width:
+        # Rows in memory are rows, however the model's files were laid out.
+        reading = replace(reading, habit=replace(reading.habit, sample_axes=None))
+    layout = reading.layout(array.shape, NAME)
+    features = Features(layout.split(layout.shape)[1])
+    return Input(NAME, _matrix(array, layout), features, layout, array.dtype)
+
+
+def _matrix(array: Any, layout: Layout) -> Matrix:
+    check_real(array.dtype, NAME)
+    if is_instance(array, "dask.array", "Array"):
+        return LazyMatrix.of(array, layout)
+    with reading_errors(NAME):
+        array = as_block(array.T if hasattr(array, "nnz") and not layout.rows_lead else array)
+    if hasattr(array, "nnz"):
+        return HeldMatrix.of(array)
+    if array.ndim == 2 and layout.sample_axes:
+        return HeldMatrix.of(array if layout.rows_lead else array.T)
+    if layout.rows_lead and array.flags.c_contiguous:
+        return HeldMatrix.of(array.reshape(layout.matrix_shape))
+    return DenseMatrix.of(Sliceable.of(array), layout)
+
+
+def _open_h5py(item: Any, reading: Reading) -> Input:
+    if item.file.driver not in ("sec2", "windows") or not os.path.exists(item.file.filename):
+        dataset = item if hasattr(item, "shape") else item[reading.key]
+        return plain_input(NAME, Sliceable.of(dataset), reading)
+    key = f"{item.name}/{reading.key or ''}".strip("/")
+    if item.file.mode != "r":
+        item.file.flush()
+    return open_file(Location.of(item.file.filename), replace(reading, key=key or None))
+
+
+def _open_zarr(item: Any, reading: Reading) -> Input:
+    from zarr.storage import LocalStore
+
+    from streampca.containers.zarr import ZarrNode
+    from streampca.sources.conventions import read_tree
+
+    store, key = item.store, f"{item.path}/{reading.key or ''}".strip("/")
+    if type(store) is LocalStore:
+        whole = any((store.root / name).exists() for name in ("zarr.json", ".zgroup"))
+        location = Location.of(store.root if whole else store.root / item.path)
+        return open_file(location, replace(reading, key=key or None) if whole else reading)
+    return read_tree(ZarrNode(Location("", NAME), "", item, zipped=False), reading)[0]
+
+
+def _open_xarray(array: Any, reading: Reading) -> Input:
+    array = _only_variable(array, reading) if hasattr(array, "data_vars") else array
+    dims = tuple(map(str, array.dims))
+    coords = {str(name): _coordinate(values) for name, values in array.coords.items()}
+    layout = reading.layout(array.shape, NAME, dims, cf.default_axes(dims, coords, reading))
+    if array.chunks:
+        matrix = _matrix(array.data, layout)
+    else:
+        check_real(array.dtype, NAME)
+        # The variable is sliced, so that a file that xarray opened lazily is never loaded whole.
+        matrix = DenseMatrix.of(Sliceable.of(array.variable), layout)
+    return cf.gridded_input(NAME, matrix, layout, dims, coords, array.dtype, array.attrs)
+
+
+def _only_variable(dataset: Any, reading: Reading) -> Any:
+    names = [name for name, variable in dataset.data_vars.items() if variable.ndim > 1]
+    if (key := reading.key or reading.habit.key) in dataset.data_vars:
+        return dataset[key]
+    if len(names) == 1 and reading.key is None:
+        return dataset[names[0]]
+    raise InputError(f"{NAME}: choose one of the dataset's variables: {listing(names, 20)}.")
+
+
+def _coordinate(variable: Any) -> Coordinate:
+    values, attrs = variable.values, cf.kept_attributes(variable.attrs.get)
+    if calendar := getattr(next(values.flat, None), "calendar", None):
+        import cftime
+
+        attrs |= {"units": "seconds since 1970-01-01", "calendar": calendar}
+        values = np.asarray(cftime.date2num(values, attrs["units"], calendar), float)
+    return Coordinate(tuple(map(str, variable.dims)), plain_values(values), attrs)
+
+
+def _open_anndata(data: Any, reading: Reading) -> Input:
+    key = (reading.key or reading.habit.key or "X").removeprefix("layers/")
+    if data.isbacked and not data.is_view and key not in data.layers:
+        values = open_file(Location.of(data.filename), replace(reading, key="X"))
+    else:
+        values = open_object(_layer(data, key, reading), Reading())
+    var = data.raw.var if key == "raw/X" and data.raw else data.var
+    return Input.table(
+        NAME,
+        values.matrix,
+        None if key.startswith("obsm/") else plain_values(var.index),
+        {name: var[name].to_numpy(bool) for name in var if var[name].dtype == bool},
+        labels={"obs_names": Label.held(data.obs_names)},
+        lookup=lambda name: frames.column_label(data.obs, name.removeprefix("obs/")),
+        frames=lambda: (data.obs, var),
+        origin=values.origin,
+    )
+
+
+def _layer(data: Any, key: str, reading: Reading) -> Any:
+    arrays = {"raw/X": data.raw.X} if data.raw else {}
+    arrays |= {f"obsm/{name}": data.obsm[name] for name in data.obsm}
+    if key in data.layers:
+        return data.layers[key]
+    if key in arrays:
+        return arrays[key]
+    if data.X is None or reading.key not in (None, "X"):
+        raise InputError(
+            f"{NAME}: it has no '{key}'. Choose from: {listing([*data.layers, *arrays])}."
+        )
+    return data.X
+
+
+def _open_convertible(table: Any, reading: Reading) -> Input:
+    return frames.open_frame(table.to_pandas(), reading)
+
+
+_KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
+    ("dask.array", "Array", _open_array),
+    ("sparse", "SparseArray", _open_array),
+    ("numpy.ma", "MaskedArray", _open_array),
+    ("pandas", "DataFrame", frames.open_frame),
+    ("dask.dataframe", "DataFrame", frames.open_dask_frame),
+    ("polars", "DataFrame", _open_convertible),
+    ("pyarrow", "Table", _open_convertible),
+    ("pyarrow", "RecordBatch", _open_convertible),
+    ("h5py", "Dataset", _open_h5py),
+    ("h5py", "Group", _open_h5py),
+    ("zarr", "Array", _open_zarr),
+    ("zarr", "Group", _open_zarr),
+    ("xarray", "DataArray", _open_xarray),
+    ("xarray", "Dataset", _open_xarray),
+    ("anndata", "AnnData", _open_anndata),
+]

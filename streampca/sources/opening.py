@@ -1,0 +1,113 @@
+"""From whatever the user gives to a source."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from streampca.errors import InputError
+from streampca.locations import Location
+from streampca.sources.files import find_files, open_file
+from streampca.sources.input import Habit, Input, Reading
+from streampca.sources.labels import match_columns
+from streampca.sources.objects import open_object
+from streampca.sources.source import Source
+
+
+def open_source(
+    path: Any,
+    *,
+    key: str | None = None,
+    sample_axes: int | str | Sequence[int | str] | None = None,
+    rows: slice | None = None,
+    id_columns: str | Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Source:
+    """Describe the matrix in some files, without reading its rows.
+
+    Parameters
+    ----------
+    path : path, glob, URL or a list of those; or an array, frame or AnnData
+        Rows are stacked in the order given, and a glob's matches are sorted.
+    key : str, optional
+        The array inside each file. Default: the format's main array, or the only matrix.
+    sample_axes : axis numbers or names, optional
+        The axes that count samples; the others are flattened into features, in C order.
+        Default: the format's convention, or else axis 0.
+    rows : slice, optional
+        The stacked rows to use.
+    id_columns : names, optional
+        The columns of a table that label its rows and are not features.
+    storage_options : dict, optional
+        Passed to fsspec for URLs.
+    """
+    reading = Reading(key, sample_axes, id_columns, rows, storage_options, alone=True)
+    source = as_source(path, reading)
+    return replace(source, request=None if isinstance(path, Source) else (path, reading))
+
+
+def names_files(data: Any) -> bool:
+    paths = data if isinstance(data, list | tuple) else [data]
+    return bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def is_batches(data: Any) -> bool:
+    """Whether this is a stream of batches, which can be read only once."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(len(getattr(batch, "shape", ())) >= 2 for batch in data)
+    return isinstance(data, Iterator)
+
+
+def as_source(data: Any, reading: Reading) -> Source:
+    if isinstance(data, Source):
+        data = _reconsidered(data, reading)
+        return data if reading.rows is None else data.part(range(data.shape[0])[reading.rows])
+    if names_files(data):
+        return open_files(find_files(data, reading), reading)
+    return stack([open_object(data, reading)], reading)
+
+
+def _reconsidered(source: Source, reading: Reading) -> Source:
+    """A source was opened before it met the weights, or the model, that it is used with."""
+    names = source.features.names
+    has_weights = bool(reading.weight_key) and names is not None and reading.weight_key in names
+    if source.request and (has_weights or reading.habit.width not in (None, source.shape[1])):
+        data, own = source.request
+        later = {name: getattr(reading, name) for name in ("habit", "weight_key", "alone")}
+        return as_source(data, replace(own, **later))
+    return source
+
+
+def open_files(locations: Sequence[Location], reading: Reading) -> Source:
+    if not locations:
+        raise InputError("No input is left to read. Give one or more data files.")
+    reading = replace(reading, alone=reading.alone and len(locations) == 1)
+    first = open_file(locations[0], reading)
+    later = replace(reading, habit=_habit(first, reading))
+    return stack(
+        [first, *(_sharing(open_file(one, later), first) for one in locations[1:])], reading
+    )
+
+
+def stack(inputs: Sequence[Input], reading: Reading) -> Source:
+    return Source.of(inputs, _habit(inputs[0], reading), reading.rows)
+
+
+def _sharing(other: Input, first: Input) -> Input:
+    """Thousands of files need not each hold the same names and grid."""
+    if other.features.names is not None:
+        names = first.features.names
+        same = names is not None and other.features.names.tolist() == names.tolist()
+    else:
+        same = match_columns(other.features, first.features, other.name, first.name) is None
+    return replace(other, features=first.features) if same else other
+
+
+def _habit(first: Input, reading: Reading) -> Habit:
+    earlier = reading.habit
+    return Habit(
+        first.origin.key if first.origin else reading.key or earlier.key,
+        earlier.sample_axes if reading.sample_axes is None else reading.sample_axes,
+        earlier.id_columns if reading.id_columns is None else reading.id_columns,
+        earlier.width or first.features.count,
+    )

@@ -1,0 +1,147 @@
+"""The source: the rows of one or more inputs, stacked."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from streampca.arrays import Array, overlap
+from streampca.sources.input import Habit, Input, Reading
+from streampca.sources.labels import Features, match_columns
+from streampca.sources.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """A run of one input's rows."""
+
+    input: Input
+    rows: range
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """A description of a matrix that is read on demand. `open_source` makes one."""
+
+    spans: tuple[Span, ...]
+    habit: Habit = field(default_factory=Habit)
+    #: What `open_source` was given, since a model may have to open it with its own habit.
+    request: tuple[Any, Reading] | None = None
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], habit: Habit, rows: slice | None = None) -> "Source":
+        source = cls(tuple(Span(one, range(one.matrix.shape[0])) for one in inputs), habit)
+        return source if rows is None else source.part(range(source.shape[0])[rows])
+
+    @property
+    def first(self) -> Input:
+        return self.spans[0].input
+
+    @property
+    def name(self) -> str:
+        more = len(self.inputs) - 1
+        return self.first.name + (f" and {more:,} more" if more else "")
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return list(dict.fromkeys(span.input for span in self.spans))
+
+    @property
+    def features(self) -> Features:
+        return self.first.features
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The source row at which each span starts, and then the number of rows."""
+        return [0, *accumulate(len(span.rows) for span in self.spans)]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.starts[-1], self.features.count
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.result_type(*{one.matrix.dtype for one in self.inputs})
+
+    @property
+    def is_local(self) -> bool:
+        return not any(one.origin and one.origin.location.is_remote for one in self.inputs)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The shape of the stacked arrays; plain rows if they do not stack along one axis."""
+        first = self.first.layout
+        samples, features = first.split(first.shape)
+        inner = {one.layout.split(one.layout.shape)[0][1:] for one in self.inputs}
+        unit = int(np.prod(samples[1:]))
+        whole = unit and all(
+            span.rows.start % unit == len(span.rows) % unit == 0 for span in self.spans
+        )
+        if samples and len(inner) == 1 and whole:
+            stacked = (self.shape[0] // unit, *samples[1:])
+            return Layout(first.join(stacked, features), first.sample_axes)
+        return Layout((self.shape[0], *features))
+
+    def locate(self, row: int) -> tuple[Span, int]:
+        """The span that holds a row of the source, and that row's number in its input."""
+        number = min(bisect_right(self.starts, row), len(self.spans)) - 1
+        span = self.spans[number]
+        return span, span.rows.start + row - self.starts[number]
+
+    def cover(self, rows: range) -> Iterator[Span]:
+        """The spans that make up some rows of the source, cut to those rows."""
+        for number in range(bisect_right(self.starts, rows.start) - 1, len(self.spans)):
+            span, start = self.spans[number], self.starts[number]
+            if start >= rows.stop:
+                return
+            if shared := overlap(rows, range(start, start + len(span.rows))):
+                yield Span(span.input, span.rows[shared.start - start : shared.stop - start])
+
+    def part(self, rows: range) -> "Source":
+        return replace(self, spans=tuple(self.cover(rows)) or (Span(self.first, range(0)),))
+
+    def band_around(self, row: int) -> range:
+        """The rows of the source that are stored together with one."""
+        span, inside = self.locate(row)
+        band = overlap(span.input.matrix.row_bands.around(inside), span.rows)
+        return range(row + band.start - inside, row + band.stop - inside)
+
+    def shard(self, number: int, count: int) -> "Source":
+        """One of `count` near-equal parts, cut between chunks."""
+        rows = self.shape[0]
+        cuts = [rows * index // count for index in (number, number + 1)]
+        return self.part(
+            range(*(self.band_around(cut).start if cut < rows else rows for cut in cuts))
+        )
+
+    def aligned(
+        self, wanted: Features, other: str, needed: Array | None = None
+    ) -> dict[Input, Array | None]:
+        """For each input, where it keeps the wanted columns; None where it is in step."""
+        return {
+            one: match_columns(one.features, wanted, one.name, other, needed) for one in self.inputs
+        }
+
+    def describe(self) -> str:
+        """How the shape is read."""
+        first, (rows, columns) = self.first, self.shape
+        stored = " × ".join(f"{size:,}" for size in first.layout.shape)
+        text = f"{self.name}: {rows:,} rows × {columns:,} columns, {first.stored_dtype.name}"
+        if first.matrix.nonzeros is not None:
+            text += ", sparse"
+        if not first.layout.sample_axes:
+            return f"{text} (each {stored} array is one row)"
+        if first.layout == Layout(first.matrix.shape) and not first.sample_dims:
+            return text
+        axes = ", ".join(first.sample_dims or (f"axis {axis}" for axis in first.layout.sample_axes))
+        return f"{text} ({stored}, with rows along {axes})"
+
+    def summary(self) -> dict[str, Any]:
+        return {"reading": self.describe(), "n_samples": self.shape[0], "n_features": self.shape[1]}
+
+    def __repr__(self) -> str:
+        return f"<Source {self.describe()}>"

@@ -1,0 +1,45 @@
+"""HDF5 output: contiguous arrays, with dimension scales for the names of their axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from streampca.containers.hdf5 import create_file
+from streampca.writers.tree import TreeWriter
+
+# How NetCDF marks an axis that has no coordinate, so that xarray opens the file too.
+_BARE_AXIS = "This is a netCDF dimension but not a netCDF variable."
+
+
+class HDF5Writer(TreeWriter):
+    def open(self) -> None:
+        self.file = self.handles.enter_context(create_file(self.location.path))
+        self.file.attrs["model_id"] = self.output.model.id
+        self._dims: dict[str, tuple[str, ...]] = {}
+
+    def create(
+        self,
+        name: str,
+        dims: tuple[str, ...],
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        attrs: Mapping[str, str],
+    ) -> Any:
+        dataset = self.file.create_dataset(
+            name, shape, h5py.string_dtype() if dtype.kind == "O" else dtype
+        )
+        dataset.attrs.update(attrs)
+        self._dims[name] = dims
+        return dataset
+
+    def finish(self) -> None:
+        for dim, size in zip(self.output.dims, self.output.layout.shape, strict=True):
+            if dim in self.file:
+                self.file[dim].make_scale(dim)
+            else:
+                self.file.create_dataset(dim, (size,), np.float32).make_scale(_BARE_AXIS)
+        for name, dims in self._dims.items():
+            for axis, dim in enumerate(dims if dims != (name,) else ()):
+                self.file[name].dims[axis].attach_scale(self.file[dim])
