@@ -1,0 +1,153 @@
+"""The pass over the scores: a seeded sample of the rows, and the density of them all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+
+from streampca.arrays import Array
+from streampca.engine.feed import Piece
+from streampca.engine.project import Mapping, Projection
+from streampca.engine.run import Run, check_unchanged
+from streampca.engine.runner import running
+from streampca.plot.density import Density, frame_of, widened
+
+SAMPLE_ROWS = 20_000
+# The first pass bins finely over a wide frame, from which the picture's can usually be cut.
+_FINE_BINS, _DEVIATIONS = 1024, 10
+# More tasks at once would make the memory grow with the cores, and wait for the disk anyway.
+_MOST_TASKS = 4
+# Past this, the difference of two values may overflow.
+_LARGEST = 1e300
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """With one component, a point is its row's number and its score."""
+
+    rows: int
+    #: The rows that have scores: those that were left out hold NaN.
+    scored: int
+    #: The sample, and the row of each of its points.
+    points: Array
+    point_rows: Array
+    #: The lowest and the highest value to show, for each column of the points.
+    frame: Array
+    density: Density
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.points) == self.scored
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """What some rows add to a survey."""
+
+    scored: int
+    points: Array
+    point_rows: Array
+    low: Array
+    high: Array
+    density: Density | None
+    absent_chunks: int = 0
+
+
+def sample_rows(rows: int) -> Array:
+    return np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), replace=False))
+
+
+def survey(run: Run, projection: Projection, deviations: Array | None) -> Survey:
+    """One pass if the scores spread about as `deviations` says, or are few; else two."""
+    rows, width = projection.shape
+    guess = _guess(rows, deviations) if rows > SAMPLE_ROWS else None
+    found = _one_pass(run, projection, sample_rows(rows), guess, _FINE_BINS)
+    frame = _frame(found) if found.scored else np.tile([-1.0, 1.0], (max(2, width), 1))
+    bins = int(np.clip(1.5 * np.sqrt(found.scored), 24, 240))
+    density = found.density and found.density.cropped(frame[:2], bins)
+    if len(found.points) == found.scored:
+        density = Density.of(found.points, frame[:2], bins)
+    elif density is None:
+        density = _one_pass(run, projection, np.empty(0, int), frame[:2], bins).density
+    assert density
+    return Survey(rows, found.scored, found.points, found.point_rows, frame, density)
+
+
+def _guess(rows: int, deviations: Array | None) -> Array | None:
+    if deviations is None or not (deviations[:2] > 0).all():
+        return None
+    frame = np.outer(deviations[:2], [-_DEVIATIONS, _DEVIATIONS])
+    return frame if len(frame) == 2 else np.array([[-rows / 8, rows * 9 / 8], frame[0]])
+
+
+def _frame(found: _Part) -> Array:
+    columns = zip(found.points.T, found.low.tolist(), found.high.tolist(), strict=True)
+    return widened(np.array([frame_of(*column) for column in columns]))
+
+
+def _one_pass(
+    run: Run, projection: Projection, sample: Array, frame: Array | None, bins: int
+) -> _Part:
+    nothing = _summarised(np.empty((0, projection.shape[1])), 0, sample[:0], frame, bins)
+    return reduce(_merged, _parts(run, projection, sample, frame, bins), nothing)
+
+
+def _parts(
+    run: Run, projection: Projection, sample: Array, frame: Array | None, bins: int
+) -> Iterator[_Part]:
+    feed, (cuts, slots, _) = projection.feed, projection.plan(run.resources)
+
+    def task_of(rows: range) -> partial[_Part]:
+        start, stop = np.searchsorted(sample, [rows.start, rows.stop])
+        return partial(_survey_rows, projection.mapping, sample[start:stop], frame, bins)
+
+    with (
+        feed.explaining(),
+        run.one_pass("Drawing", feed.source, max(1, cuts.rereads)),
+        running(run.resources, min(slots, _MOST_TASKS)) as runner,
+    ):
+        waves = ([rows] for rows in cuts.ranges())
+        jobs = run.each(runner, waves, lambda wave: feed.job(runner, task_of(wave[0]), wave[0]))
+        for _, part in jobs:
+            run.absent_chunks += part.absent_chunks
+            yield part
+    check_unchanged(feed.source)
+
+
+def _survey_rows(
+    mapping: Mapping, sample: Array, frame: Array | None, bins: int, pieces: list[Piece]
+) -> _Part:
+    scores, absent = mapping.apply(pieces)
+    return replace(_summarised(scores, pieces[0].first, sample, frame, bins), absent_chunks=absent)
+
+
+def _summarised(scores: Array, first: int, sample: Array, frame: Array | None, bins: int) -> _Part:
+    if scores.shape[1] == 1:
+        scores = np.column_stack([np.arange(first, first + len(scores)), scores])
+    # NumPy reduces long rows many times faster than short ones.
+    columns = np.ascontiguousarray(scores.T)
+    has_score = (np.abs(columns) < _LARGEST).all(0)
+    sample = sample[has_score[sample - first]]
+    columns = columns if has_score.all() else columns.compress(has_score, 1)
+    return _Part(
+        columns.shape[1],
+        scores[sample - first],
+        sample,
+        columns.min(1, initial=np.inf),
+        columns.max(1, initial=-np.inf),
+        None if frame is None else Density.of(columns.T, frame, bins),
+    )
+
+
+def _merged(total: _Part, part: _Part) -> _Part:
+    if total.density and part.density:
+        total.density.counts[...] += part.density.counts
+    return _Part(
+        total.scored + part.scored,
+        np.concatenate([total.points, part.points]),
+        np.concatenate([total.point_rows, part.point_rows]),
+        np.minimum(total.low, part.low),
+        np.maximum(total.high, part.high),
+        total.density,
+    )
