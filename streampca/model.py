@@ -198,33 +198,38 @@ def problem_of(recipe: Recipe, moments: Moments) -> tuple[Array, Wanted]:
     """The column factors, and the request in units of the scatter, once the data can meet it."""
     check_enough_rows(moments.rows, moments.weight, moments.empty_rows + moments.incomplete_rows)
     columns = recipe.columns(moments.seen)
-    if len(huge := columns[~np.isfinite(moments.squares)]):
-        raise InputError(
-            f"The squares of {listing(map(recipe.features.describe, huge[:6]))} overflow float64. "
-            "Rescale the data, or mark fill values as NaN."
-        )
+    _check_range(recipe, moments, columns)
     factors = column_factors(recipe, moments.squares, columns, moments.weight - 1)
     total = float((moments.squares.clip(0) * factors * factors).sum())
     if not total > 0:
         raise InputError(
             "All the rows are equal, so there is no variance to explain. Check the key."
         )
-    limit, rank = (
-        most_components(moments.rows, moments.weight, len(columns)),
-        recipe.settings.n_components,
-    )
+    rank = recipe.settings.n_components
+    limit = most_components(moments.rows, moments.weight, len(columns))
     check_rank(rank, limit, max(moments.rows, moments.weight), len(columns))
     return factors, Wanted(rank, total, moments.weight, limit)
+
+
+def _check_range(recipe: Recipe, moments: Moments, columns: Array) -> None:
+    squares, sizes = moments.squares, np.abs(moments.origin)
+    small = squares < 1e-290
+    # Squares that have vanished matter only where nothing larger is beside them.
+    tiny = small & ((squares > 0) | ((sizes > 0) & (sizes < 1e-145)))
+    tiny &= recipe.settings.scale or small.all()
+    for wrong, verb in ((~np.isfinite(squares), "overflow"), (tiny, "underflow")):
+        if wrong.any():
+            raise InputError(
+                f"The squares of {listing(map(recipe.features.describe, columns[wrong][:6]))} "
+                f"{verb} float64. Rescale the data, or mark fill values as NaN."
+            )
 
 
 def assemble(recipe: Recipe, moments: Moments, eigen: Eigen, solver: str) -> Model:
     """A model, from the eigenpairs of the scatter with the column factors applied."""
     factors, wanted = problem_of(recipe, moments)
-    columns, width, divisor = (
-        recipe.columns(moments.seen),
-        recipe.features.count,
-        moments.weight - 1,
-    )
+    columns, width = recipe.columns(moments.seen), recipe.features.count
+    divisor = moments.weight - 1
 
     def widened(values: Array, fill: Any) -> Array:
         if len(columns) == width:

@@ -12,9 +12,9 @@ from streampca.engine.fit import Fit
 from streampca.engine.fitted import Fitted, merged
 from streampca.engine.journal import Journal
 from streampca.engine.run import Run
-from streampca.errors import BudgetError, OutputError, SettingsError
+from streampca.errors import BudgetError, ModelError, OutputError, SettingsError
 from streampca.locations import Location, expand
-from streampca.publish import Target, beside, locked
+from streampca.publish import Target, locked
 from streampca.recipe import disagreement
 from streampca.settings import Rank, Settings
 from streampca.sources.files import find_files
@@ -66,8 +66,9 @@ class Job:
         return Settings(self.rank(), **values.settings_of(self.statistics, source.features))
 
     def data_files(self, inputs: Sequence[str]) -> list[Location]:
-        """A glob may match the model, which often lies beside the data."""
-        return find_files(inputs, self.reading, unless_named=self.model)
+        """A glob may match the model and its checkpoint, which often lie beside the data."""
+        files = find_files(inputs, self.reading, unless_named=self.model)
+        return [file for file in files if file.identity != f"{self.model.identity}.checkpoint"]
 
     @contextmanager
     def writing(self, target: Target) -> Iterator[None]:
@@ -83,10 +84,7 @@ class Job:
 
 
 def _checkpoint_of(model: Location) -> Location:
-    if model.is_remote:
-        return replace(model, path=f"{model.path}.checkpoint", shown=f"{model}.checkpoint")
-    # Hidden, so that the glob of a schedule's inputs cannot match it.
-    return Location.of(beside(model, "checkpoint"))
+    return Location(f"{model.path}.checkpoint", f"{model}.checkpoint", model.storage_options)
 
 
 def _sums_kept(error: UnsolvedError, fitted: Fitted, target: Target) -> BudgetError:
@@ -180,7 +178,9 @@ def merge(job: Job, patterns: Sequence[str], partial: bool, overwrite: bool) -> 
     files = [file for pattern in patterns for file in expand(pattern, options, job.model)]
     target = Target(job.model, overwrite, files)
     target.check()
-    whole = merged(map(Fitted.load, files), list(map(str, files)))
+    if len({file.identity for file in files}) < len(files):
+        raise ModelError("The parts overlap: one file is named twice. Give each part once.")
+    whole = merged(job.run, map(Fitted.load, files), list(map(str, files)))
     rank = job.rank(whole.recipe.settings.n_components)
     if not partial:
         try:

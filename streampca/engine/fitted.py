@@ -18,8 +18,9 @@ from streampca.engine.update import (
     empty_state,
     weight_argument,
 )
-from streampca.errors import ModelError
-from streampca.ledger import Ledger
+from streampca.engine.verify import holdings
+from streampca.errors import InputError, ModelError
+from streampca.ledger import Entry, Ledger
 from streampca.locations import Location
 from streampca.model import Model
 from streampca.publish import Target, locked
@@ -179,7 +180,8 @@ class Fitted:
 
     def save(self, target: Target) -> None:
         state, location = self.state(), target.location
-        target = replace(target, protected=[*target.protected, *self._inputs])
+        counted = [location for entry in state.ledger.entries if entry.name == location.identity]
+        target = replace(target, protected=[*target.protected, *self._inputs, *counted])
         model = None if self.is_stale else self.model
         if location.is_remote:
             archive.save(target, state, model)
@@ -196,13 +198,33 @@ class Fitted:
             self._file, self.is_changed = (location, location.stamp()), False
 
 
-def merged(parts: Iterable[Fitted], names: Sequence[str]) -> Fitted:
+def merged(run: Run, parts: Iterable[Fitted], names: Sequence[str]) -> Fitted:
     """Not yet solved. The sums of a part that is on disk do not stay in memory."""
     inputs: list[Location] = []
+    in_shards: set[str] = set()
 
     def state_of(part: Fitted) -> State:
+        state = part.state(keep=False)
         inputs.extend(part._inputs)
-        return part.state(keep=False)
+        in_shards.update(entry.name for entry in state.ledger.entries if state.ledger.shard)
+        return state
 
-    whole = Fitted.of(merge_states(map(state_of, parts), names), None)
-    return replace(whole, _inputs=tuple(inputs))
+    state = merge_states(map(state_of, parts), names)
+    for entry in state.ledger.entries:
+        if not entry.stamp and entry.name in in_shards:
+            _check_one_version(run, state, entry)
+    return replace(Fitted.of(state, None), _inputs=tuple(inputs))
+
+
+def _check_one_version(run: Run, state: State, entry: Entry) -> None:
+    """Shards saw other stamps on a file. Each may have had a copy, or it changed between them."""
+    if (location := Location.of(entry.name)).is_remote or not location.exists():
+        return
+    source = open_files([location], state.recipe.reading(Reading(entry.key or None)))
+    try:
+        holdings(run, source, state.ledger, weights_of(source, state.recipe.weight_key), False)
+    except InputError:
+        raise InputError(
+            f"{entry}: it changed while the shards ran, so they hold a mix of old and new rows. "
+            "Fit the shards again."
+        ) from None

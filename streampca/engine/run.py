@@ -42,6 +42,15 @@ class Run:
         counts = {name: getattr(self, name) for name in ("passes", "rows_read", "absent_chunks")}
         return self.notes | counts | {"seconds": time.perf_counter() - self.started}
 
+    def absorb(self, other: "Run") -> None:
+        """Count the run of one batch as a part of this run's pass."""
+        self.passes = max(self.passes, other.passes)
+        self.rows_read += other.rows_read
+        self.absent_chunks += other.absent_chunks
+        for name, value in other.notes.items():
+            adds_up = name in self.notes and not isinstance(value, str)
+            self.notes[name] = self.notes[name] + value if adds_up else value
+
     @contextmanager
     def one_pass(self, title: str, source: Source, rereads: int = 1) -> Iterator[None]:
         self._read_in_pass = 0

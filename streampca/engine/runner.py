@@ -156,14 +156,12 @@ class _Cluster(Runner):
             return self.client.get(job.graph, job.key, sync=False)
 
     def _finishes(self, future: Any, seconds: float) -> bool:
-        from distributed import wait
-
         self._capacity()
-        try:
-            wait([future], seconds)
-        except TimeoutError:
-            return False
-        return True
+        # `distributed.wait` serves only the default client.
+        deadline = time.monotonic() + seconds
+        while not future.done() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return future.done()
 
 
 def _check_version(theirs: str | None, ours: str, worker: str) -> None:

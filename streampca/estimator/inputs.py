@@ -1,6 +1,7 @@
 """From the `X` of an estimator's method to sources."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.sparse import issparse
 from sklearn.utils import check_array
 
 from streampca.arrays import is_real
-from streampca.errors import SettingsError
+from streampca.errors import InputError, SettingsError
 from streampca.sources.input import Reading
 from streampca.sources.objects import opener_of
 from streampca.sources.opening import as_source, is_batches, names_files
@@ -23,8 +24,20 @@ def source_of(X: Any, reading: Reading) -> Source:
     return as_source(X, reading)
 
 
-def batches_of(X: Any) -> Iterator[Any]:
-    return iter(X if is_batches(X) else [X])
+def batches_of(X: Any) -> Iterator[tuple[Any, AbstractContextManager[None]]]:
+    """Each batch, with a context that gives its errors their place in the stream."""
+    if not is_batches(X):
+        return iter([(X, nullcontext())])
+    return ((batch, _naming(number)) for number, batch in enumerate(X))
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"In batch {number:,}, {error}",)
+        raise
 
 
 def weight_key(sample_weight: Any) -> str | None:
@@ -34,9 +47,9 @@ def weight_key(sample_weight: Any) -> str | None:
 class WeightStream:
     """Deals one array of weights out to a stream of batches."""
 
-    def __init__(self, given: Any, is_stream: bool) -> None:
+    def __init__(self, given: Any, X: Any) -> None:
         self._given, self._taken = given, 0
-        self._is_dealt = is_stream and np.ndim(given) > 0
+        self._is_dealt = given is not None and is_batches(X) and np.ndim(given) > 0
 
     def take(self, count: int) -> Any:
         if not self._is_dealt:

@@ -134,19 +134,25 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         self, earlier: Fitted | None, run: Run, X: Any, sample_weight: Any, trust: bool = False
     ) -> Fitted:
         """A copy with more rows, so that a refusal leaves the estimator as it was."""
-        settings, given = self._settings, Reading(weight_key=weight_key(sample_weight))
-        fitted, weights = earlier and earlier.copy(), WeightStream(sample_weight, is_batches(X))
+        settings, fitted = self._settings, earlier and earlier.copy()
         if fitted:
             statistics = {name: getattr(settings, name) for name in STATISTICAL}
             fitted.recipe.check_settings(statistics, "the estimator")
-        for batch in batches_of(X):
-            if fitted and names_files(batch) and isinstance(sample_weight, str | None):
-                source = fitted.unseen(run, find_files(batch, given), given)
-            else:
-                source = source_of(batch, fitted.recipe.reading(given) if fitted else given)
-            if source:
-                fitted = fitted or Fitted.empty(source, settings, sample_weight)
-                fitted.add(run, source, weights.take(source.shape[0]), trust)
+        given, weights = (
+            Reading(weight_key=weight_key(sample_weight)),
+            WeightStream(sample_weight, X),
+        )
+        for batch, naming in batches_of(X):
+            with naming:
+                own = Run(run.resources)
+                if fitted and names_files(batch) and isinstance(sample_weight, str | None):
+                    source = fitted.unseen(own, find_files(batch, given), given)
+                else:
+                    source = source_of(batch, fitted.recipe.reading(given) if fitted else given)
+                if source:
+                    fitted = fitted or Fitted.empty(source, settings, sample_weight)
+                    fitted.add(own, source, weights.take(source.shape[0]), trust)
+                run.absorb(own)
         weights.check_used_up()
         if fitted is None:
             raise InputError("X: the iterator gave no batches. It may have been used up.")
@@ -161,7 +167,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         """A new estimator, equal to one fit on the rows of this one and of the others."""
         run, parts = Run(self._resources), [self._fitted, *(one._fitted for one in others)]
         names = [f"model {number}" for number in range(1, len(parts) + 1)]
-        return clone(self)._keep(merged(parts, names), run)
+        return clone(self)._keep(merged(run, parts, names), run)
 
     def with_components(self, n_components: int | float | str | None) -> Self:
         """A new estimator with another k, with no pass over the data."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -96,8 +97,10 @@ class Transforms(Results, TransformerMixin):
         """The results of each batch, and of no rows if there is no batch."""
         model, batches = self._model, batches_of(X)
         no_rows = np.empty((0, model.count if name == "data" else len(model.mean)))
-        for batch in chain([next(batches, no_rows)], batches):
-            yield self._projection(name, batch, dtype).collect(Run(self._resources))
+        for batch, naming in chain([next(batches, (no_rows, nullcontext()))], batches):
+            with naming:
+                results = self._projection(name, batch, dtype).collect(Run(self._resources))
+            yield results
 
     def _export(self, name: str, X: Any, out: Any, dtype: Any, overwrite: bool) -> dict[str, Any]:
         run, target = Run(self._resources), Target(Location.of(out), overwrite, self._fitted.files)

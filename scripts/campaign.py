@@ -1,0 +1,267 @@
+"""The accuracy campaign: seeded cases of awkward data, each held to a float64 SVD.
+
+python scripts/campaign.py --cases 5000 --peers
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import h5py
+import numpy as np
+import oracle
+import zarr
+from scipy import sparse
+
+from streampca import StreamingPCA
+
+#: Every so many seeds, a case is large enough for float32 products.
+LARGE_EVERY = 16
+KINDS = ["smooth", "smooth", "low rank", "flat", "binary", "counts", "heavy tails", "clusters"]
+ORDERS = ["random", "random", "sorted", "drifting", "changing", "outlier"]
+FORMS = ["array", "hdf5", "gzip", "zarr", "npy", "files", "batches", "csr", "dask"]
+DTYPES = ["f8", "f8", "f8", "f4", "f4", "f4", "f2", "i2", "i4", "i8", "u1"]
+
+
+@dataclass
+class Case:
+    seed: int
+    X: np.ndarray
+    form: str
+    options: dict
+    sample_weight: np.ndarray | None = None
+    traits: dict = field(default_factory=dict)
+
+    def __str__(self):
+        options = {name: str(value)[:20] for name, value in self.options.items()}
+        weighted = "" if self.sample_weight is None else "weighted "
+        return f"seed {self.seed}: {weighted}{self.X.shape} {self.X.dtype} {self.form} {self.traits} {options}"
+
+
+def _pick(random, choices):
+    return choices[random.integers(len(choices))]
+
+
+def _between(random, low, high):
+    return int(np.exp(random.uniform(np.log(low), np.log(high + 1))))
+
+
+def _values(random, rows, columns, kind, conditioning):
+    if kind == "binary":
+        return (random.random((rows, columns)) < random.uniform(0.02, 0.9, columns)).astype(float)
+    if kind == "counts":
+        return random.poisson(random.gamma(1, 3, columns) * random.gamma(4, 0.25, (rows, 1))) * 1.0
+    size = min(rows, columns)
+    rank = _between(random, 1, size) if kind == "low rank" else size
+    spread = (
+        1 + 1e-3 * random.random(rank)
+        if kind == "flat"
+        else np.logspace(0, -conditioning / 2, rank)
+    )
+    tails = kind == "heavy tails"
+    scores = random.standard_t(2.5, (rows, rank)) if tails else random.standard_normal((rows, rank))
+    if kind == "clusters":
+        scores += 30 * random.standard_normal((5, rank))[random.integers(5, size=rows)]
+    return (scores * spread) @ np.linalg.qr(random.standard_normal((columns, rank))).Q.T
+
+
+def _ordered(random, X, order):
+    rows, columns = X.shape
+    if order == "sorted":
+        return X[np.argsort(X[:, 0])]
+    if order == "drifting":
+        X += np.linspace(0, 10 ** random.uniform(0, 4), rows)[:, None] * random.standard_normal(
+            columns
+        )
+    if order == "changing":
+        X[random.integers(rows) :] *= 10 ** random.uniform(
+            -3, 3, columns if random.random() < 0.5 else 1
+        )
+    if order == "outlier":
+        X[random.integers(rows), : _between(random, 1, columns)] += 10 ** random.uniform(2, 8)
+    return X
+
+
+def _stored(random, X, dtype, traits, mild):
+    """Scaled, offset and rounded to the type, within its range."""
+    columns, dtype = X.shape[1], np.dtype(dtype)
+    if dtype.kind != "f" or dtype.itemsize == 2:
+        top = min(1e12, float((np.finfo if dtype.kind == "f" else np.iinfo)(dtype).max))
+        X = X - X.min()
+        if not (traits["kind"] in ("binary", "counts") and X.max() <= top):
+            X *= min(top, 10 ** random.uniform(2, 9)) / max(X.max(), 1e-300)
+        return (X + (top - X.max()) * _pick(random, [0, 0, 0.99])).astype(dtype)
+    largest = 12 if dtype.itemsize == 8 else 5
+    traits["offset"] = _pick(random, [0, 10 ** random.uniform(0, 3 if mild else largest)])
+    X = X + traits["offset"] * random.uniform(-1, 1, columns)
+    traits["units"] = _pick(random, ["one", "one", "one" if mild else "mixed", "same"])
+    if traits["units"] != "one":
+        powers = random.uniform(-30, 30, columns if traits["units"] == "mixed" else 1)
+        room = np.log10(np.finfo(dtype).max) - 4 - np.log10(np.abs(X).max() + 1)
+        X *= 10 ** np.minimum(powers, room)
+    return X.astype(dtype)
+
+
+def _options(random, case, large):
+    rows, columns = case.X.shape
+    most = min(rows, columns)
+    ranks = [_between(random, 1, min(most, 24))] * (6 if large else 2) + [0.99, 0.9, None]
+    options = {"n_components": _pick(random, ranks), "scale": bool(random.random() < 0.3)}
+    options["whiten"] = bool(random.random() < 0.3)
+    if case.form != "batches" and not large:
+        solvers = ["auto", "auto", "covariance", "iterative", "gram" if rows <= 600 else "auto"]
+        options["solver"] = _pick(random, solvers)
+    if random.random() < 0.15:
+        options["feature_weight"] = 10 ** random.uniform(-2, 2, columns)
+    if random.random() < 0.15 and not large:
+        case.sample_weight = random.integers(1, 5, rows) * 10 ** random.uniform(
+            0, _pick(random, [0, 6]), rows
+        )
+    if random.random() < 0.15 and not large and case.X.dtype.kind == "f" and rows > 30:
+        options["missing"] = _pick(random, ["mean", "drop"])
+        share = 0.1 if options["missing"] == "mean" else 0.05 / columns
+        case.X[random.random(case.X.shape) < share] = np.nan
+        if options["missing"] == "drop" and isinstance(options["n_components"], int):
+            options["n_components"] = min(options["n_components"], rows // 2)
+    return options
+
+
+def draw(seed):
+    random, large = np.random.default_rng([20, seed]), seed % LARGE_EVERY == LARGE_EVERY - 1
+    columns = _between(random, 4, 400) if large else _between(random, 2, 300)
+    rows = 9_000_000 // columns if large else _between(random, 4, 200_000 // columns)
+    if large and random.random() < 0.1:
+        rows, columns = 600, 15_000
+    traits = {"kind": _pick(random, KINDS), "order": _pick(random, ORDERS)}
+    traits["conditioning"] = round(random.uniform(0, _pick(random, [2, 4, 16]) if large else 16), 1)
+    X = _ordered(
+        random,
+        _values(random, rows, columns, traits["kind"], traits["conditioning"]),
+        traits["order"],
+    )
+    dtype = _pick(random, ["f4"] * 6 + ["i2", "u1", "f2"] if large else DTYPES)
+    X = _stored(random, X, dtype, traits, mild=large and random.random() < 0.8)
+    form = _pick(random, FORMS[:6] if large else FORMS)
+    case = Case(seed, X, "array" if (form, dtype) == ("csr", "f2") else form, {}, traits=traits)
+    case.options = _options(random, case, large)
+    return case
+
+
+def as_input(case, folder):
+    """A function that gives the case's rows in its form, each time that it is called."""
+    random, X = np.random.default_rng(case.seed), case.X
+    chunks = tuple(_between(random, max(1, size // 12), size) for size in X.shape)
+    cuts = np.sort(random.integers(len(X), size=3 if case.form == "files" else 40))
+    if case.form in ("hdf5", "gzip"):
+        packing = {"chunks": chunks, "compression": 1, "shuffle": True}
+        with h5py.File(folder / "x.h5", "w") as file:
+            file.create_dataset("X", data=X, **packing if case.form == "gzip" else {})
+    elif case.form == "zarr":
+        zarr.create_array(folder / "x.zarr", data=X, chunks=chunks)
+    elif case.form in ("npy", "files"):
+        for number, part in enumerate(np.split(X, cuts if case.form == "files" else [])):
+            np.save(folder / f"x.{number}.npy", part)
+    elif case.form == "dask":
+        import dask.array as da
+
+        return lambda: da.from_array(X, chunks)
+    elif case.form == "batches":
+        return lambda: iter(np.split(X, cuts))
+    else:
+        return lambda: sparse.csr_array(X) if case.form == "csr" else X
+    return lambda: str(folder / "x.*")
+
+
+def truth_of(case):
+    """The rows that count, and their decomposition."""
+    gaps = np.isnan(case.X)
+    counted = ~(gaps.any(1) if case.options.get("missing") == "drop" else gaps.all(1))
+    weights = None if case.sample_weight is None else case.sample_weight[counted]
+    options = {name: case.options.get(name) for name in ("scale", "feature_weight")}
+    return counted, weights, oracle.truth(case.X[counted], sample_weight=weights, **options)
+
+
+def check(case, counted, weights, true):
+    """The fitted estimator, and each error as a share of what is promised."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = as_input(case, Path(folder))
+        pca = StreamingPCA(**case.options).fit(given(), sample_weight=case.sample_weight)
+        scores = np.asarray(pca.transform(given()), np.float64)
+    assert np.isnan(scores[~counted]).all()
+    scores, variances = scores[counted], pca.explained_variance_
+    errors = {"exact": oracle.exact_error(variances, pca.components_, true)}
+    if not pca.whiten:
+        return pca, errors | {"scores": oracle.score_error(scores, case.X[counted], pca)}
+    # A component below the numerical rank scores 0, and one well above it must not.
+    scoring = scores.any(0) | (variances > 1e-10 * variances[0])
+    spread = np.square(oracle.centre(scores, weights)).T @ (
+        np.ones(len(scores)) if weights is None else weights
+    )
+    return pca, errors | {"whitened": np.abs(spread[scoring] / true.divisor - 1).max() / 1e-4}
+
+
+def peers(case, true, count):
+    """The peers' errors, on the cases that use nothing that they lack."""
+    from sklearn.decomposition import PCA, IncrementalPCA
+
+    plain = not (case.options["scale"] or {"feature_weight", "missing"} & case.options.keys())
+    if not plain or case.sample_weight is not None or case.X.shape[1] > 1000:
+        return
+    for peer in (PCA(count, random_state=0), IncrementalPCA(count, batch_size=5000)):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = peer.fit(case.X).explained_variance_.astype(np.float64)
+            wanted = true.variances[:count]
+            error = (np.abs(found - wanted) / (1e-6 * wanted + 1e-13 * wanted[0])).max()
+        except (ValueError, np.linalg.LinAlgError):
+            error = np.inf
+        yield f"scikit-learn {type(peer).__name__}: variances", np.nan_to_num(error, nan=np.inf)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=5000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--step", type=int, default=1, help="from one seed to the next")
+    parser.add_argument("--peers", action="store_true")
+    arguments, found, broken = parser.parse_args(), defaultdict(list), 0
+    for case in map(draw, range(arguments.first, 2**62, arguments.step)[: arguments.cases]):
+        counted, weights, true = truth_of(case)
+        if not true.variances[0]:  # Rounded to its type, it has no variance left.
+            continue
+        try:
+            pca, errors = check(case, counted, weights, true)
+        except Exception as error:
+            broken += 1
+            print(f"FAILED {case}: {error!r}", flush=True)
+            continue
+        if not max(errors.values()) <= 1:
+            broken += 1
+            print(f"BROKEN {case}: {errors}", flush=True)
+        summary = pca.summary_
+        for name, error in errors.items():
+            found[f"streampca: {name}"].append(error)
+        path = f"{summary['solver']}, {summary['precision']}"
+        path += ", pass repeated" * (summary["solver"] == "covariance" and summary["passes"] > 1)
+        found[f"streampca: exact ({path})"].append(errors["exact"])
+        others = dict(peers(case, true, pca.n_components_)) if arguments.peers else {}
+        for name, error in (
+            others | {"streampca: exact (the peers' cases)": errors["exact"]} if others else {}
+        ).items():
+            found[name].append(error)
+    print(
+        "| errors, as shares of the promise | cases | worst | over the promise |\n|---|---|---|---|"
+    )
+    for name, errors in sorted(found.items()):
+        print(
+            f"| {name} | {len(errors):,} | {max(errors):.2g} | {np.sum(np.array(errors) > 1):,} |"
+        )
+    return bool(broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""Float32 products: used where they are safe, and never trusted beyond that."""
+
+import numpy as np
+import pytest
+from oracle import score_error
+from support import assert_exact, make_data
+
+from streampca import PrecisionError, StreamingPCA
+
+
+@pytest.fixture(scope="module")
+def large():
+    return make_data(140_000, 64, decay=0.85, offset=100, dtype=np.float32)
+
+
+def test_used_for_a_few_components_of_large_data(large):
+    pca = StreamingPCA(4).fit(large)
+    assert (pca.summary_["precision"], pca.summary_["passes"]) == ("float32", 1)
+    assert_exact(pca, large)
+    assert score_error(pca.transform(large), large, pca) <= 1
+    with pytest.raises(PrecisionError, match='precision="float64"'):
+        pca.with_components(64)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda X: StreamingPCA(4, precision="float64").fit(X),
+        lambda X: StreamingPCA(60).fit(X),
+        lambda X: StreamingPCA(4).partial_fit(X),
+        lambda X: StreamingPCA(4).fit(iter([X])),
+        lambda X: StreamingPCA(4).fit(X.astype(np.float64)),
+    ],
+    ids=["asked", "small components", "partial_fit", "iterator", "float64 data"],
+)
+def test_not_used(large, fit):
+    pca = fit(large)
+    assert (pca.summary_["precision"], pca.summary_["passes"]) == ("float64", 1)
+    assert_exact(pca.with_components(None), large)
+
+
+def _one_direction_takes_over(X):
+    X[20_000:] += 3000 * np.random.default_rng(1).standard_normal((120_000, 1), np.float32)
+
+
+def _outlier(X):
+    X[70_001] = 1e7
+
+
+def _overflow(X):
+    X[50_000:] *= np.float32(1e25)
+
+
+def _underflow(X):
+    X[20_000:] = (X[20_000:] - 100) * np.float32(1e-25)
+
+
+@pytest.mark.parametrize("change", [_one_direction_takes_over, _outlier, _overflow, _underflow])
+def test_data_that_changes_after_the_first_look(large, change):
+    change(X := large.copy())
+    pca = StreamingPCA(4).fit(X)
+    assert_exact(pca, X)
+    assert score_error(pca.transform(X), X, pca) <= 1
+
+
+def test_a_repeated_pass_is_counted(large):
+    _one_direction_takes_over(X := large.copy())
+    summary = StreamingPCA(4).fit(X).summary_
+    assert (summary["precision"], summary["passes"], summary["rows_read"]) == ("float64", 2, len(X))
+
+
+def test_bytes_multiply_exactly():
+    X = np.random.default_rng(0).choice(np.array([0, 255], np.uint8), (20_000, 130), p=[0.9, 0.1])
+    X[:, 1] = X[:, 0]
+    assert_exact(StreamingPCA(None).fit(X), X)
+
+
+@pytest.mark.parametrize("k", [4, None])
+def test_same_bytes_for_any_number_of_workers(large, k):
+    fits = [StreamingPCA(k, workers=workers).fit(large) for workers in (1, 2, 5)]
+    assert len({(pca.components_.tobytes(), pca.transform(large).tobytes()) for pca in fits}) == 1
