@@ -36,7 +36,7 @@ class Density:
 
     @classmethod
     def of(cls, points: Array, frame: Array, bins: int) -> "Density":
-        x, y = (_cells(points[:, axis], *frame[axis], bins) for axis in (0, 1))
+        x, y = (_cells(points[:, axis], frame[axis], bins) for axis in (0, 1))
         side = bins + 2
         return cls(frame, np.bincount(x * side + y, minlength=side**2).reshape(side, side))
 
@@ -68,6 +68,7 @@ class Density:
         return Density(np.array(found), counts)
 
 
-def _cells(values: Array, low: float, high: float, bins: int) -> Array:
+def _cells(values: Array, limits: Array, bins: int) -> Array:
+    low, high = limits
     with np.errstate(over="ignore"):
         return ((values - low) * (bins / (high - low)) + 1).clip(0, bins + 1).astype(np.intp)

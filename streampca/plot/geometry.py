@@ -102,6 +102,8 @@ def place_along(features: Features, axis: int, index: int) -> str:
         value = one.values[index : index + 1]
         if times.is_cf_time(one.attrs):
             return f"{name} {str(times.decode(value, one.attrs)[0])[:16]}"
+        if name in _SIGNS["latitude"] | _SIGNS["longitude"] and _is_numeric(one):
+            value = value.round(3) + 0  # In float32, the equator may lie at −7e-06.
         return f"{name} {value[0]:g}" if _is_numeric(one) else f"{name} {value[0]}"
     return f"{axis_name(features, axis)} {index}"
 

@@ -1,12 +1,14 @@
 """Finding the per-row values that colour the points, and reading them for a sample."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.errors import InputError, SettingsError, listing
+from streampca.errors import InputError, SettingsError, StreamPCAError, listing
 from streampca.plot.text import readable, shortened
+from streampca.sources.files import arrays_in
 from streampca.sources.labels import Label
 from streampca.sources.row_labels import stacked_label
 from streampca.sources.source import Source
@@ -22,10 +24,14 @@ def find_label(source: Source, key: str) -> Label | None:
 
 
 def label_names(source: Source) -> list[str]:
-    """The keys that are known to work. Any other per-row array in a file does too."""
-    first = source.first
-    columns = first.frames()[0].columns if first.frames else ()
-    return list(dict.fromkeys([*first.labels, *map(str, columns)]))
+    first, others = source.first, []
+    with suppress(StreamPCAError):  # The list is only advice, in another error.
+        if first.frames:
+            others = list(map(str, first.frames()[0].columns))
+        elif first.origin:
+            arrays, per_row = arrays_in(first.origin.location)[1], first.matrix.shape[:1]
+            others = [array["key"] for array in arrays if array["shape"] == per_row]
+    return list(dict.fromkeys([*first.labels, *others]))
 
 
 def no_such_label(source: Source, key: str, elsewhere: str = "") -> InputError:

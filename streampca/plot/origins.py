@@ -29,7 +29,7 @@ def opened(data: Any, model: Model | None) -> Source:
 
 def holds_scores(source: Source, model: Model) -> bool:
     """Whether what came with a model is its scores, and not data to project."""
-    if "model_id" in export.provenance(source.first.attrs):
+    if "model_id" in export.provenance(source.first.attrs, source.first.name):
         return True
     names, own = source.features.names, model.recipe.features
     by_name = names is not None and own.names is not None and np.isin(names, own.names).any()
@@ -39,7 +39,7 @@ def holds_scores(source: Source, model: Model) -> bool:
 def check_scores(source: Source, model: Model | None) -> None:
     is_vouched = True
     for one in source.inputs:
-        made_by = export.provenance(one.attrs).get("model_id")
+        made_by = export.provenance(one.attrs, one.name).get("model_id")
         is_vouched &= bool(made_by)
         if model and made_by and made_by != model.id:
             raise ModelError(
@@ -57,7 +57,7 @@ def check_scores(source: Source, model: Model | None) -> None:
 def _is_other_output(source: Source) -> bool:
     """Outlier scores carry the model's id as well."""
     first, names = source.first, source.features.names
-    if not export.provenance(first.attrs):
+    if not export.provenance(first.attrs, first.name):
         return False
     key = first.origin.key if first.origin else ""
     return key.endswith("outliers") if key else names is not None and "PC1" not in names

@@ -10,6 +10,8 @@ from streampca.plot.basics import BLUE, GREY, ORANGE, axes_or_new, model_of, per
 
 MILESTONES = (0.9, 0.95, 0.99)
 _MOST_MARKERS = 40
+_MILESTONE = {"color": "#1f2933", "markerfacecolor": "white", "markersize": 7, "zorder": 2.2}
+_LEGEND = {"framealpha": 0.95, "edgecolor": "none"}
 
 
 def scree(pca: Any, ax: Any = None, *, log: bool | None = None, most: int | None = None) -> Any:
@@ -51,10 +53,10 @@ def cumulative(pca: Any, ax: Any = None, *, most: int | None = None) -> Any:
         count = count_for(model, share)
         at = ([count], [kept[count - 1]]) if count and count <= shown else ([], [])
         needs = f"k = {count:,}" if count else f"k > {len(kept):,}"
-        ax.plot(*at, marker, color="#1f2933", fillstyle="none", label=f"{share:.0%}: {needs}")
+        ax.plot(*at, marker, label=f"{share:.0%}: {needs}", **_MILESTONE)
     ax.set(xlabel="Components kept", ylabel="Variance retained", ylim=(0, 1.04))
     ax.yaxis.set_major_formatter(_as_percent)
-    ax.legend(loc="lower right" if kept[shown // 2] > 0.45 else "upper left", frameon=False)
+    ax.legend(loc="lower right" if kept[shown // 2] > 0.45 else "upper left", **_LEGEND)
     return ax
 
 
@@ -113,7 +115,7 @@ def _draw_curve(ax: Any, model: Model, values: Array, most: int | None, chosen: 
     ax.plot(numbers[count - 1 :], values[count - 1 :], color=GREY, linewidth=1.2, **style)
     if count <= shown:
         ax.axvline(count, color=ORANGE, linestyle="--", linewidth=1.2, label=chosen, zorder=1.9)
-        ax.legend(loc="upper right", framealpha=0.9, edgecolor="none")
+        ax.legend(loc="upper right", **_LEGEND)
     ax.set_xlim(min(0.5, 1 - shown / 40), shown + max(0.5, shown / 40))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     ax.grid(alpha=0.25)

@@ -29,7 +29,16 @@ def drawable(name: Any, most: int = 28) -> str:
             char if any(font.get_char_index(ord(char)) for font in fonts) else _spelled(char)
             for char in text
         )
-    return shortened(text, most)
+    # Wide letters, too, must leave room for the plot.
+    tries = (shortened(text, length) for length in range(most, 3, -1))
+    return next((short for short in tries if _width_in_ems(short) <= 0.65 * most), "…")
+
+
+def _width_in_ems(text: str) -> float:
+    from matplotlib.font_manager import FontProperties
+    from matplotlib.textpath import text_to_path
+
+    return text_to_path.get_text_width_height_descent(text, FontProperties(size=1), False)[0]
 
 
 def _spelled(char: str) -> str:

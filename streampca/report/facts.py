@@ -12,7 +12,7 @@ from streampca.ledger import Ledger
 from streampca.model import Model
 from streampca.plot import spectrum
 from streampca.plot.basics import counted, percent
-from streampca.plot.geometry import feature_name
+from streampca.plot.geometry import feature_name, geographic
 from streampca.plot.loadings import largest
 from streampca.plot.text import shortened
 
@@ -77,7 +77,8 @@ def caveats(model: Model) -> Iterator[str]:
     if known < model.limit:
         yield (
             f"The model holds the first {known:,} of {model.limit:,} variances, which retain "
-            f"{percent(spectrum.retained(model)[-1])}. The curves end there."
+            f"{percent(spectrum.retained(model)[-1])}. The curves end there; "
+            "a model with a larger k has more."
         )
     if model.facts.precision == "float32" and known > model.count:
         yield "The variances past the chosen k are estimates, from float32 products."
@@ -85,13 +86,15 @@ def caveats(model: Model) -> Iterator[str]:
 
 def component_rows(model: Model) -> list[dict[str, Any]]:
     kept, shares = spectrum.retained(model), model.shares
+    # On a map, the next largest are only the neighbours of the largest.
+    listed = 1 if geographic(model.recipe.features) else 4
     return [
         {
             "name": f"PC{at + 1}",
             "cells": [f"{model.variances[at]:.5g}", percent(shares[at]), percent(kept[at])],
             "loadings": [
-                (_name(model, column), f"{model.components[at, column]:+.2g}".replace("-", "−"))
-                for column in largest(model, at + 1, 4)
+                (_name(model, column), f"{model.components[at, column]:+#.2g}".replace("-", "−"))
+                for column in largest(model, at + 1, listed)
             ],
         }
         for at in range(min(model.count, _MOST_COMPONENTS))

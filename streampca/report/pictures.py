@@ -63,10 +63,10 @@ def loadings(model: Model) -> dict[str, Any]:
     features = model.recipe.features
     form, is_map = form_of(features), geographic(features) is not None
     is_wide = is_map or form == "line"
-    size = (5.4, 2.9) if is_wide else (3.6, 3.0)
+    size = (5.4, 3.4) if is_map else (5.4, 2.6) if is_wide else (3.6, 3.0)
     drawn = [
-        _picture(f"The loadings of PC{number}", partial(plot.components, model, number), size)
-        for number in range(1, min(model.count, _MOST_LOADINGS) + 1)
+        _picture(f"The loadings of PC{k}", partial(plot.components, model, k), size, trim=is_map)
+        for k in range(1, min(model.count, _MOST_LOADINGS) + 1)
     ]
     return {"pictures": drawn, "is_wide": is_wide, "form": form, "has_gaps": not model.used.all()}
 
@@ -90,12 +90,21 @@ def scores(model: Model, cloud: Cloud) -> list[Picture]:
     ]
 
 
-def _picture(caption: str, draw: Callable[[Any], Any], inches: tuple[float, float]) -> Picture:
+def _picture(
+    caption: str, draw: Callable[[Any], Any], inches: tuple[float, float], trim: bool = False
+) -> Picture:
+    """`trim` cuts off the blank above and below a map, whose shape is its own."""
     from matplotlib.figure import Figure
+    from matplotlib.transforms import Bbox
 
     figure, file = Figure(inches, _DPI, layout="constrained"), BytesIO()
     draw(figure.add_subplot())
-    figure.savefig(file, format="png", metadata={"Software": None})
+    box = None
+    if trim:
+        figure.draw_without_rendering()
+        bottom, top = figure.get_tightbbox().padded(0.05).intervaly
+        box = Bbox([[0, bottom], [inches[0], top]])
+    figure.savefig(file, format="png", bbox_inches=box, metadata={"Software": None})
     png = file.getvalue() if file.tell() <= _LARGE_BYTES else _with_palette(file)
     return Picture(caption, f"data:image/png;base64,{b64encode(png).decode()}")
 
