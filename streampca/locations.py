@@ -25,6 +25,7 @@ from streampca.errors import (
 T = TypeVar("T")
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
+_WILDCARD = re.compile(r"[*?[]")
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "created")
 RETRY_PAUSES = (0.2, 1.0, 3.0)
 
@@ -127,7 +128,7 @@ def expand(
 ) -> list[Location]:
     """The files that a path, a URL or a glob names, sorted. A glob skips `unless_named`."""
     location = Location.of(pattern, storage_options)
-    if not glob.has_magic(location.shown) or retrying(location, location.exists):
+    if not _WILDCARD.search(location.shown) or retrying(location, location.exists):
         return [location]
     if location.is_remote:
         filesystem = location.filesystem

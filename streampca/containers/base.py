@@ -13,6 +13,7 @@ from streampca.locations import Location
 
 #: Fills an array, of any strides and in native byte order, with the values in a box.
 Reader: TypeAlias = Callable[[Box, Array], None]
+ALL = slice(None)
 
 
 @dataclass
@@ -60,6 +61,10 @@ class Reversed(StoredArray):
         with self.stored.open(tally) as read:
             yield lambda box, out: read(box[::-1], out.T)
 
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return self.stored.companions
+
 
 @dataclass(frozen=True, eq=False)
 class Sliceable(StoredArray):
@@ -86,6 +91,8 @@ class Node(ABC):
     #: None for a group.
     shape: tuple[int, ...] | None
     dtype: np.dtype
+    #: Whether this process has the file open for writing too.
+    is_being_written = False
 
     @abstractmethod
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -99,7 +106,7 @@ class Node(ABC):
         """The names of a group's members."""
 
     @abstractmethod
-    def read(self, selection: Any = ()) -> Array:
+    def read(self, rows: slice = ALL) -> Array:
         """Values through the format's own library: for labels, not for bulk reads."""
 
     @abstractmethod

@@ -7,6 +7,7 @@ import deflate
 import numpy as np
 
 from streampca.arrays import Array
+from streampca.containers.bounds import check_blosc
 
 #: Decodes bytes into a byte array, which they must fill exactly.
 Decoder: TypeAlias = Callable[[Any, Array], None]
@@ -46,9 +47,8 @@ def _inflater(inflate: Callable[[Any, int], Any]) -> Decoder:
 
 def _bounded(codec: Any) -> Decoder:
     def decode(data: Any, out: Array) -> None:
-        # Blosc trusts the length in its header, and would read past the end of a cut chunk.
-        if codec.codec_id == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
-            raise ValueError("a Blosc chunk is not as long as its header says")
+        if codec.codec_id == "blosc":
+            check_blosc(data)
         end = out[-len(_UNWRITTEN) :]
         end[:] = _UNWRITTEN[: len(end)]
         codec.decode(data, out)

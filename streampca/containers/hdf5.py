@@ -9,7 +9,9 @@ from typing import Any
 import h5py
 
 from streampca.arrays import MIB, Array
-from streampca.containers.base import Node, StoredArray, netcdf_default_fill, plain_attribute
+from streampca.containers.base import ALL, Node, StoredArray, netcdf_default_fill, plain_attribute
+from streampca.containers.bounds import check_loadable
+from streampca.containers.hdf5_filters import Vetting, load_filters
 from streampca.locations import Location
 
 # What cluster file systems answer when they have no locks; 524 is Linux's own ENOTSUPP.
@@ -43,11 +45,11 @@ def _open_local(path: str) -> h5py.File:
 
 
 @contextmanager
-def create_file(path: str) -> Iterator[h5py.File]:
-    """A new file, in a format that any HDF5 since 1.8 reads."""
-    with open(path, "w+b", buffering=0) as raw:
+def create_file(path: str, mode: str = "w") -> Iterator[h5py.File]:
+    """A new file in a format that any HDF5 since 1.8 reads; with "r+", one to be filled in."""
+    with open(path, f"{mode[0]}+b", buffering=0) as raw:
         guarded = _GuardedFile(raw)
-        with h5py.File(guarded, "w", libver=("v108", "v108")) as file:
+        with h5py.File(guarded, mode, libver=("v108", "v108")) as file:
             yield file
         guarded.check()
 
@@ -84,7 +86,9 @@ class _GuardedFile:
 @contextmanager
 def open_hdf5(location: Location) -> Iterator[Node]:
     with open_file(location) as file:
-        yield HDF5Node(location, "", file)
+        root = HDF5Node(location, "", file)
+        root.is_being_written = file.mode != "r"
+        yield root
 
 
 class HDF5Node(Node):
@@ -112,11 +116,15 @@ class HDF5Node(Node):
     def names(self) -> list[str]:
         return [] if self.shape is not None else list(self.handle)
 
-    def read(self, selection: Any = ()) -> Array:
-        from streampca.containers.hdf5_arrays import load_filters
-
-        load_filters(self.handle, self)
-        return self.handle[selection]
+    def read(self, rows: slice = ALL) -> Array:
+        dataset = self.handle
+        if not dataset.shape:
+            return dataset[()]
+        check_loadable(dataset, rows, dataset.id.get_storage_size, self)
+        if load_filters(dataset, self):
+            first = slice(*rows.indices(len(dataset)))
+            Vetting(dataset).box((first, *(slice(0, size) for size in dataset.shape[1:])))
+        return dataset[rows]
 
     def stored(self) -> StoredArray:
         from streampca.containers.hdf5_arrays import describe
@@ -141,10 +149,11 @@ class HDF5Node(Node):
     @property
     def implied_fill(self) -> Any:
         fill = netcdf_default_fill(self.dtype)
-        if fill is None:
+        # In plain HDF5, a fill value such as 255 is a value like any other.
+        is_netcdf = "_NCProperties" in self.handle.file.attrs
+        if fill is None or not (is_netcdf or self.dims):
             return None
         if self.handle.fillvalue == fill:
             return fill
         # With filling turned off, NetCDF's default still counts for all types but bytes.
-        is_netcdf = "_NCProperties" in self.handle.file.attrs
         return fill if is_netcdf and self.dtype.itemsize > 1 else None

@@ -4,7 +4,6 @@ h5py holds one lock for the whole process. So it only says where the bytes are, 
 and inflated here, on every core. Layouts and filters not known here go through h5py.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,16 +16,15 @@ import h5py
 import numpy as np
 
 from streampca.arrays import Array, Box, as_slice, ceil_div, copy_into
-from streampca.containers import codecs
+from streampca.containers import bounds, codecs
 from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
 from streampca.containers.hdf5 import open_file
+from streampca.containers.hdf5_companions import Companions
+from streampca.containers.hdf5_filters import CHECKSUM, COMPRESSORS, SHUFFLE, Vetting, load_filters
 from streampca.containers.raw import RawArray, read_ranges
-from streampca.errors import InputError
 from streampca.locations import Location
 
-_SHUFFLE, _CHECKSUM = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
-_COMPRESSORS = {h5py.h5z.FILTER_DEFLATE: "zlib", 32001: "blosc", 32015: "zstd"}
 # The table of a dataset's chunks takes 16 bytes for each.
 _MOST_CHUNKS = 2**21
 _ENTRY_FIELDS = {"offset": "i8", "size": "u4", "mask": "u4"}
@@ -40,7 +38,7 @@ def describe(dataset: h5py.Dataset, location: Location, key: str) -> StoredArray
     chunks = dataset.chunks or (1,) * len(shape)
     place = f"{location}:{key}"
     filters = load_filters(dataset, place)
-    others = () if location.is_remote else tuple(_other_files(dataset, location, place))
+    others = () if location.is_remote else tuple(Companions(place).behind(dataset, location.path))
     # Integers of odd widths and custom floats need HDF5's own conversion.
     if not others and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True):
         offset = None if dataset.chunks else dataset.id.get_offset()
@@ -49,50 +47,8 @@ def describe(dataset: h5py.Dataset, location: Location, key: str) -> StoredArray
         if dataset.chunks and (pipeline := _Pipeline.of(filters, dataset)):
             fill, stamp = dataset.fillvalue, location.stamp()
             return ChunkedDataset(shape, dtype, chunks, location, key, stamp, pipeline, fill)
-    return LibraryDataset(shape, dtype, chunks, location, key, others)
-
-
-def load_filters(dataset: h5py.Dataset, place: object) -> list[int]:
-    """The numbers of a dataset's filters, once each is known to be at hand."""
-    properties = dataset.id.get_create_plist()
-    filters = [properties.get_filter(index) for index in range(properties.get_nfilters())]
-    if dataset.is_virtual or not all(h5py.h5z.filter_avail(entry[0]) for entry in filters):
-        import hdf5plugin  # noqa: F401  (importing registers its filters)
-    for number, _, _, name in filters:
-        if not h5py.h5z.filter_avail(number):
-            raise InputError(
-                f"{place}: it needs HDF5 filter {number} ({name.decode(errors='replace')}), which "
-                "is not installed. Put the filter's plugin on HDF5_PLUGIN_PATH."
-            )
-    return [entry[0] for entry in filters]
-
-
-def _other_files(dataset: h5py.Dataset, location: Location, place: str) -> Iterator[str]:
-    """The files behind a linked, external or virtual dataset. HDF5 reads a lost one as zeros."""
-    home = os.path.abspath(dataset.file.filename)
-    if not os.path.samefile(home, location.path):
-        yield home
-    for name, _, _ in dataset.external or ():
-        yield os.path.abspath(name)
-    mappings = dataset.virtual_sources() if dataset.is_virtual else ()
-    for name, key in dict.fromkeys((source.file_name, source.dset_name) for source in mappings):
-        if "%b" in name + key:  # A pattern, which HDF5 follows as far as its files exist.
-            continue
-        source = Location.of(home if name == "." else _find_source(name, os.path.dirname(home)))
-        if source.exists():
-            with open_file(source) as file:
-                if isinstance(file.get(key), h5py.Dataset):
-                    yield from (source.path, *_other_files(file[key], source, place))
-                    continue
-        raise InputError(f"{place}: the virtual dataset's source {name}:{key} is gone. Restore it.")
-
-
-def _find_source(name: str, home: str) -> str:
-    """Look where HDF5 looks for the source of a virtual dataset."""
-    prefix = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", home)
-    relative = os.path.basename(name) if os.path.isabs(name) else name
-    places = [os.path.join(folder, relative) for folder in (*prefix.split(os.pathsep), home)]
-    return next(filter(os.path.exists, [os.path.join(home, name), *places]), name)
+    has_gaps = bool(dataset.chunks) and dataset.id.get_num_chunks() < prod(_grid(dataset))
+    return LibraryDataset(shape, dtype, chunks, location, key, others, bool(filters) or has_gaps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +57,9 @@ class LibraryDataset(StoredArray):
 
     location: Location
     key: str
-    others: tuple[str, ...] = ()
+    others: tuple[str, ...]
+    #: Whether its chunks need a look first, since they are filtered or some are absent.
+    vetted: bool
 
     @property
     def companions(self) -> tuple[str, ...]:
@@ -112,14 +70,15 @@ class LibraryDataset(StoredArray):
         with open_file(self.location) as file:
             dataset = file[self.key]
             load_filters(dataset, self.location)
+            vetting = Vetting(dataset) if self.vetted else None
 
             def read(box: Box, out: Array) -> None:
+                if vetting:
+                    tally.absent_chunks += vetting.box(box)
                 if out.flags.c_contiguous:
                     dataset.read_direct(out, box)
                 else:
                     copy_into(out, dataset[box])
-                if dataset.chunks and all(side.start == 0 for side in box):
-                    tally.absent_chunks += prod(_grid(dataset)) - dataset.id.get_num_chunks()
 
             yield read
 
@@ -135,16 +94,15 @@ class _Pipeline:
     @classmethod
     def of(cls, filters: list[int], dataset: h5py.Dataset) -> "_Pipeline | None":
         itemsize = dataset.dtype.itemsize
-        shuffled, checked = filters[:1] == [_SHUFFLE], filters[-1:] == [_CHECKSUM]
+        shuffled, checked = filters[:1] == [SHUFFLE], filters[-1:] == [CHECKSUM]
         middle = filters[shuffled : len(filters) - checked]
         small = not filters and prod(dataset.chunks) * itemsize < _SMALL_CHUNK
         if small or prod(_grid(dataset)) > _MOST_CHUNKS or len(middle) > 1:
             return None
-        if (middle and middle[0] not in _COMPRESSORS) or (
-            shuffled and itemsize not in (1, 2, 4, 8)
-        ):
+        compressor = COMPRESSORS.get(middle[0], "unknown") if middle else None
+        if not codecs.decoder(compressor) or (shuffled and itemsize not in (1, 2, 4, 8)):
             return None
-        return cls(shuffled, _COMPRESSORS[middle[0]] if middle else None, checked)
+        return cls(shuffled, compressor, checked)
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,6 +174,7 @@ def _chunk_table(location: Location, key: str, stamp: str) -> Array:
 
         def enter_found() -> None:
             corners, masks, offsets, sizes = map(np.array, zip(*found, strict=True))
+            bounds.check_size(sizes.max(), bounds.most_bytes(dataset.chunks, dataset.dtype))
             where = tuple((corners // dataset.chunks).T)
             table["offset"][where], table["size"][where] = offsets, sizes
             table["mask"][where] = masks

@@ -12,6 +12,7 @@ import numpy as np
 
 from streampca.arrays import Array, Box, copy_into
 from streampca.containers.base import (
+    ALL,
     Node,
     Reader,
     StoredArray,
@@ -28,15 +29,20 @@ NETCDF_LOCK = RLock()
 
 @contextmanager
 def open_netcdf3(location: Location) -> Iterator[Node]:
-    netcdf = require("netCDF4", f"Reading the NetCDF 3 file {location}")
     if location.is_remote:
         raise InputError(
             f"{location}: a NetCDF 3 file must be local. Download it, or convert it with: "
             "nccopy -k nc4 IN OUT"
         )
-    with NETCDF_LOCK, netcdf.Dataset(location.path) as dataset:
-        dataset.set_auto_maskandscale(False)
+    with NETCDF_LOCK, _open_dataset(location) as dataset:
+        _check_length(dataset, location)
         yield NetCDF3Node(location, "", dataset)
+
+
+def _open_dataset(location: Location) -> Any:
+    dataset = require("netCDF4", f"Reading the NetCDF 3 file {location}").Dataset(location.path)
+    dataset.set_auto_maskandscale(False)
+    return dataset
 
 
 class NetCDF3Node(Node):
@@ -58,11 +64,10 @@ class NetCDF3Node(Node):
     def names(self) -> list[str]:
         return [] if self.key else list(self.handle.variables)
 
-    def read(self, selection: Any = ()) -> Array:
-        return np.asarray(self.handle[... if selection == () else selection])
+    def read(self, rows: slice = ALL) -> Array:
+        return np.asarray(self.handle[rows if self.shape else ...])
 
     def stored(self) -> StoredArray:
-        _check_length(self.handle.group(), self.location)
         shape = self.handle.shape
         return _Variable(shape, self.dtype, (1,) * len(shape), self.location, self.key)
 
@@ -82,11 +87,15 @@ class NetCDF3Node(Node):
 def _check_length(dataset: Any, location: Location) -> None:
     """The library reads zeros past the end of a file, so a truncated one must be caught here."""
     variables = dataset.variables
-    values = sum(prod(variable.shape) * variable.dtype.itemsize for variable in variables.values())
-    # The least that the header can take, by the classic format's grammar.
-    header = 32 + sum(8 + len(name) for name in dataset.dimensions) + _attribute_bytes(dataset)
+    # The least that the file can take, by the classic format's grammar.
+    version = {"NETCDF3_CLASSIC": 1, "NETCDF3_64BIT_OFFSET": 2}.get(dataset.data_model, 5)
+    count, address = (8 if version == 5 else 4), (4 if version == 1 else 8)
+    header = 12 + 3 * count + _attribute_bytes(dataset, count)
+    header += sum(2 * count + _padded(len(name)) for name in dataset.dimensions)
     for name, variable in variables.items():
-        header += 28 + len(name) + 4 * variable.ndim + _attribute_bytes(variable)
+        header += 4 + address + (3 + variable.ndim) * count + _padded(len(name))
+        header += _attribute_bytes(variable, count)
+    values = _value_bytes(list(variables.values()))
     with location.open() as file:
         size = file.seek(0, 2)
     if size < header + values:
@@ -96,12 +105,27 @@ def _check_length(dataset: Any, location: Location) -> None:
         )
 
 
-def _attribute_bytes(holder: Any) -> int:
+def _padded(size: int) -> int:
+    return size + -size % 4
+
+
+def _attribute_bytes(holder: Any, count: int) -> int:
     values = {name: holder.getncattr(name) for name in holder.ncattrs()}
-    return sum(
-        12 + len(name) + (len(value) if isinstance(value, str) else np.asarray(value).nbytes)
-        for name, value in values.items()
-    )
+    sizes = (len(one) if isinstance(one, str | bytes) else one.nbytes for one in values.values())
+    texts = sum(map(_padded, (*map(len, values), *sizes)))
+    return 4 + count + len(values) * (4 + 2 * count) + texts
+
+
+def _value_bytes(variables: list[Any]) -> int:
+    """Each variable is padded, in each record if it has records; but a lone one's are not."""
+    records = [one for one in variables if one.ndim and one.get_dims()[0].isunlimited()]
+    total = 0
+    for one in variables:
+        if len(records) > 1 and any(one is other for other in records):
+            total += len(one) * _padded(prod(one.shape[1:]) * one.dtype.itemsize)
+        else:
+            total += prod(one.shape) * one.dtype.itemsize
+    return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,9 +135,17 @@ class _Variable(StoredArray):
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
+        # The lock is taken for each call, so that other threads decode while this one reads.
+        with NETCDF_LOCK:
+            dataset = _open_dataset(self.location)
+
         def read(box: Box, out: Array) -> None:
-            with open_netcdf3(self.location) as root:
-                values = root[self.key].read(box)
+            with NETCDF_LOCK:
+                values = dataset[self.key][box]
             copy_into(out, values)
 
-        yield read
+        try:
+            yield read
+        finally:
+            with NETCDF_LOCK:
+                dataset.close()

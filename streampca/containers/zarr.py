@@ -14,7 +14,9 @@ import numpy as np
 import zarr
 
 from streampca.arrays import Array
-from streampca.containers.base import Node, StoredArray
+from streampca.containers.base import ALL, Node, StoredArray
+from streampca.containers.bounds import check_loadable
+from streampca.containers.zarr_guard import Guard, refuse_pickles
 from streampca.errors import InputError
 from streampca.locations import Location
 
@@ -106,9 +108,10 @@ class ZarrNode(Node):
                 if (node := self.get(name)) is not None:
                     yield node
 
-    def read(self, selection: Any = ()) -> Array:
+    def read(self, rows: slice = ALL) -> Array:
         refuse_pickles(self.handle, self)
-        return np.asarray(self.handle[selection])
+        check_loadable(self.handle, rows, self.handle.nbytes_stored, self)
+        return np.asarray(Guard(self.handle).array[rows if self.shape else ()])
 
     def stored(self) -> StoredArray:
         from streampca.containers.zarr_arrays import describe
@@ -137,11 +140,3 @@ class ZarrNode(Node):
 
 def _already_open(root: Node) -> AbstractContextManager[Node]:
     return nullcontext(root)
-
-
-def refuse_pickles(array: Any, place: object) -> None:
-    if "pickle" in repr((array.filters, array.compressors)).lower():
-        raise InputError(
-            f"{place}: its chunks are pickles, which can run code and are never opened. "
-            "Write it again with another codec."
-        )

@@ -14,16 +14,17 @@ from math import prod
 from typing import IO, Any
 
 import numpy as np
-import zarr
 
-from streampca.arrays import Array, Box, copy_into
-from streampca.containers import codecs
+from streampca.arrays import Array, Box, ceil_div, copy_into
+from streampca.containers import bounds, codecs
 from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
+from streampca.containers.zarr_guard import Guard
 from streampca.locations import Location
 
 _ABSENT = 2**64 - 1
 _CHECKSUM_BYTES = 4
+_LARGEST_INDEX = 2**28
 
 
 def describe(array: Any, location: Location | None, zipped: bool = False) -> StoredArray:
@@ -109,9 +110,12 @@ class _Shards:
     def index(self, file: IO[bytes]) -> Array:
         """The offset and length of each chunk in a shard."""
         size = 16 * prod(self.grid) + _CHECKSUM_BYTES * self.checked
+        bounds.check_size(size, _LARGEST_INDEX)
         if not self.index_first:
-            file.seek(-size, os.SEEK_END)
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
         data = file.read(size)
+        if len(data) < size:
+            raise ValueError("a shard is shorter than its index")
         entries = np.frombuffer(_verified(data) if self.checked else data, "<u8")
         return entries.reshape(*self.grid, 2)
 
@@ -155,7 +159,8 @@ class LocalArray(StoredArray):
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
         with self.files.opener() as open_file:
-            fetch = _ChunkFetcher(open_file, self.encoding, self.shards)
+            most = bounds.most_bytes(self.chunks, self.dtype)
+            fetch = _ChunkFetcher(open_file, self.encoding, self.shards, most)
             yield ChunkReader(self.chunks, self.dtype, self.fill, fetch, tally, self.encoding.order)
 
 
@@ -165,7 +170,9 @@ class _ChunkFetcher:
         open_file: Callable[[tuple[int, ...]], IO[bytes]],
         encoding: _Encoding,
         shards: _Shards | None,
+        most_bytes: int,
     ) -> None:
+        self.most_bytes = most_bytes
         self.open_file, self.checked, self.shards = open_file, encoding.checked, shards
         self.inflate = codecs.decoder(encoding.compressor) or codecs.copy_bytes
         self.indexes: dict[tuple[int, ...], Array] = {}
@@ -188,7 +195,12 @@ class _ChunkFetcher:
 
     def _whole(self, numbers: tuple[int, ...]) -> bytes:
         with self.open_file(numbers) as file:
-            return file.read()
+            # In a zip, the chunk's file may itself inflate without limit.
+            data = (
+                file.read(self.most_bytes) if isinstance(file, zipfile.ZipExtFile) else file.read()
+            )
+        bounds.check_size(len(data) + 1, self.most_bytes)
+        return data
 
     def _in_shard(self, numbers: tuple[int, ...], shards: _Shards) -> bytes | None:
         shard, inner = zip(*map(divmod, numbers, shards.grid), strict=True)
@@ -198,6 +210,7 @@ class _ChunkFetcher:
             offset, size = self.indexes[shard][inner].tolist()
             if offset == _ABSENT:
                 return None
+            bounds.check_size(size, self.most_bytes)
             file.seek(offset)
             return file.read(size)
 
@@ -210,23 +223,14 @@ class LibraryArray(StoredArray):
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
-        path = zarr.storage.StorePath(_Watched(self.array.store, tally), self.array.path)
-        watched = zarr.Array(zarr.AsyncArray(self.array.metadata, path))
+        guard = Guard(self.array)
 
         def read(box: Box, out: Array) -> None:
-            copy_into(out, np.asarray(watched[box]))
+            guard.decoded.clear()
+            copy_into(out, np.asarray(guard.array[box]))
+            # A chunk that two boxes share belongs to the one that holds its first corner.
+            sides = zip(box, self.chunks, strict=True)
+            own = prod(ceil_div(side.stop, n) - ceil_div(side.start, n) for side, n in sides)
+            tally.absent_chunks += max(0, own - len(guard.decoded))
 
         yield read
-
-
-class _Watched(zarr.storage.WrapperStore):
-    """Counts the chunks that a store does not have."""
-
-    def __init__(self, store: Any, tally: Tally) -> None:
-        super().__init__(store)
-        self.tally = tally
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        found = await super().get(key, prototype, byte_range)
-        self.tally.absent_chunks += found is None
-        return found

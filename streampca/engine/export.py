@@ -17,7 +17,7 @@ from streampca.engine.feed import Feed
 from streampca.engine.project import Projection, data_feed, score_dtype
 from streampca.engine.run import Run
 from streampca.errors import InputError, ModelError, SettingsError
-from streampca.locations import Location
+from streampca.locations import Location, reading
 from streampca.model import Model
 from streampca.projection import Copy, LogLikelihood, Outliers, Reconstruction, Scores
 from streampca.publish import Target, publishing, writing
@@ -30,6 +30,7 @@ from streampca.writers import Output, writer_for
 
 log = logging.getLogger("streampca")
 _LABEL_ROWS = 2**17
+_FACTS = ("model_id", "sample_shape", "sample_axes", "sample_dims", "label_axes")
 #: How to find the scores in any file that streampca wrote.
 SCORES = Habit(key="scores")
 # Setting one up costs more than projecting a few rows.
@@ -55,7 +56,7 @@ def projection_of(name: str, source: Source, model: Model, dtype: Any = None) ->
 def _reconstruction_of(source: Source, model: Model, dtype: Any = None) -> Projection:
     """Scores of fewer components than the model has stand for its first ones."""
     for one in source.inputs:
-        if (made_by := provenance(one.attrs).get("model_id", model.id)) != model.id:
+        if (made_by := provenance(one.attrs, one.name).get("model_id", model.id)) != model.id:
             raise ModelError(
                 f"{one.name}: these scores are another model's (id {made_by}, not {model.id}). "
                 "Use the model that made them, or transform again."
@@ -83,8 +84,11 @@ def scores_feed(source: Source) -> Feed:
     return replace(feed, columns=np.array(columns))
 
 
-def provenance(attrs: Any) -> dict[str, Any]:
-    return json.loads(attrs.get("streampca", "{}"))
+def provenance(attrs: Any, place: str = "The scores") -> dict[str, Any]:
+    """What streampca wrote about some scores; nothing if another program made them."""
+    with reading(place, "its attribute 'streampca' cannot be read"):
+        facts = json.loads(attrs.get("streampca", "{}"))
+        return {name: facts[name] for name in _FACTS} if facts else {}
 
 
 def _float_type(given: Any, default: Any) -> np.dtype:
@@ -108,11 +112,7 @@ def describe_output(name: str, projection: Projection, model: Model) -> Output:
         "sample_shape": shape,
         "sample_axes": layout.sample_axes,
         "sample_dims": dims if dims and len(dims) == len(shape) else None,
-        "label_axes": {
-            key: label.axis
-            for key, label in labels.items()
-            if len(shape) > 1 and len(dims or ()) > 1
-        },
+        "label_axes": {key: label.axis for key, label in labels.items() if len(shape) > 1},
     }
     output = Output(name, Layout(projection.shape), projection.mapping.dtype, model, labels, source)
     if name == "data":
@@ -121,6 +121,8 @@ def describe_output(name: str, projection: Projection, model: Model) -> Output:
     return replace(
         output,
         dims=(row_dim, "component" if name == "scores" else "statistic"),
+        # The rows are flat here, so each label has a value for each.
+        labels={key: replace(label, axis=None) for key, label in labels.items()},
         attrs={"streampca": json.dumps(facts), "model_id": model.id},
     )
 
@@ -130,10 +132,14 @@ def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
     features, rows = model.recipe.features, output.layout.shape[0]
     shape, axes, dims = facts["sample_shape"], tuple(facts["sample_axes"]), facts["sample_dims"]
     label_axes = facts["label_axes"]
-    if np.prod(shape) != rows or max(axes) >= len(shape) + len(features.shape):
-        shape, axes, dims, label_axes = [rows], (0,), dims if len(shape) == 1 else None, {}
+    if np.prod(shape) != rows:  # Some of the scores, or those of several files.
+        label_axes = {}
+        shape, axes, dims = ([rows], axes, dims) if len(shape) == 1 else ([rows], (0,), None)
+    if max(axes) >= len(shape) + len(features.shape):
+        axes = tuple(range(len(shape)))
     frame = Layout((0,) * (len(shape) + len(features.shape)), axes)
     dims = dims or _numbered("sample", len(shape))
+    units = None if model.recipe.settings.preprocess else model.recipe.attrs
     return replace(
         output,
         layout=Layout(frame.join(shape, features.shape), axes),
@@ -141,10 +147,7 @@ def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
         labels={
             key: replace(label, axis=label_axes.get(key)) for key, label in output.labels.items()
         },
-        attrs={
-            "model_id": model.id,
-            **({} if model.recipe.settings.preprocess else model.recipe.attrs or {}),
-        },
+        attrs={"model_id": model.id, **(units or {})},
     )
 
 

@@ -42,12 +42,15 @@ _FOREIGN = {
     (".csv", ".txt", ".csv.gz"): ("a text table", _TO_PARQUET.format("read_csv(IN)")),
     (".tsv", ".tsv.gz"): ("a text table", _TO_PARQUET.format("read_table(IN)")),
     (".xlsx", ".xls", ".ods"): ("a spreadsheet", _TO_PARQUET.format("read_excel(IN)")),
-    (".json", ".jsonl"): ("JSON", _TO_PARQUET.format("read_json(IN)")),
+    (".json",): ("JSON", _TO_PARQUET.format("read_json(IN)")),
+    (".jsonl", ".ndjson"): ("JSON lines", _TO_PARQUET.format("read_json(IN, lines=True)")),
     (".feather", ".arrow"): ("an Arrow file", _TO_PARQUET.format("read_feather(IN)")),
     (".mat",): ("a MATLAB file from before 7.3", "save('data.mat', 'X', '-v7.3') in MATLAB"),
     (".mtx", ".mtx.gz"): ("Matrix Market", "anndata.io.read_mtx(IN).write_h5ad('data.h5ad')"),
     (".grib", ".grb", ".grib2"): ("GRIB", "xarray.open_dataset(IN).to_netcdf('data.nc')"),
     (".tif", ".tiff"): ("a TIFF image", "numpy.save('data.npy', tifffile.imread(IN))"),
+    (".hdf", ".h4"): ("HDF4", "h4toh5 IN data.h5"),
+    (".rds", ".rdata", ".rda"): ("an R file", "arrow::write_parquet(frame, 'data.parquet') in R"),
     (".npz",): ("a NumPy archive", "numpy.save('data.npy', numpy.load(IN)['arr_0'])"),
     (".pkl", ".pickle", ".joblib", ".pt"): ("a pickle", "numpy.save('data.npy', the_array)"),
     (".gz", ".bz2", ".xz", ".zst", ".tar"): ("a compressed archive", "its own tool, to unpack it"),
@@ -102,7 +105,7 @@ def format_of(location: Location) -> str:
             if file.read(8) == _HDF5:
                 return "hdf5"
             offset *= 2
-    raise InputError(f"{location}: {_foreign(name, size)}")
+    raise InputError(f"{location}: {_foreign(name, size).replace('IN', repr(str(location)))}")
 
 
 def _foreign(name: str, size: int) -> str:
@@ -149,6 +152,8 @@ def _open_file(location: Location, reading: Reading) -> Input:
     stamp, kind = location.stamp(), format_of(location)
     if open_tree := tree_opener(kind):
         with open_tree(location) as root:
+            # Opening flushes a file that this process is writing.
+            stamp = location.stamp() if root.is_being_written else stamp
             opened, key = read_tree(root, reading)
     elif kind == "parquet":
         from streampca.sources.parquet import open_parquet
@@ -156,7 +161,6 @@ def _open_file(location: Location, reading: Reading) -> Input:
         opened, key = open_parquet(location, reading)
     else:
         opened, key = plain_input(str(location), open_npy(location), reading), ""
-    array = getattr(opened.matrix, "array", None)
-    companions = tuple(dict.fromkeys(array.companions)) if array else ()
+    companions = tuple(dict.fromkeys(opened.matrix.companions))
     stamp = stamp_of(location, companions) if companions else stamp
     return replace(opened, origin=Origin(location, key, stamp, companions, reading.key is None))

@@ -18,6 +18,10 @@ MOST_COLUMNS = 10**9
 MOST_ROWS = 10**14
 
 
+class UnknownWidth(InputError):
+    """A file has no row that shows its width. Another file of the same input may."""
+
+
 @dataclass(frozen=True)
 class Habit:
     """How a model's own inputs were read. Later inputs are read the same way where it applies."""
@@ -132,7 +136,7 @@ class Input:
 
     def __post_init__(self) -> None:
         rows, columns = self.matrix.shape
-        if not 0 < columns <= MOST_COLUMNS or rows > MOST_ROWS:
+        if not 0 < columns <= MOST_COLUMNS or not 0 <= rows <= MOST_ROWS:
             raise InputError(
                 f"{self.name}: it declares {rows:,} rows and {columns:,} columns. streampca takes "
                 f"1 to {MOST_COLUMNS:,} columns and up to {MOST_ROWS:,} rows. Check the axes."

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -41,9 +41,20 @@ class Label:
 
     @classmethod
     def held(cls, values: Any) -> "Label":
+        return cls(_Held(values).read)
+
+
+@dataclass(eq=False)
+class _Held:
+    values: Any
+
+    @cached_property
+    def converted(self) -> Array:
         # Converted whole, since the type of a part would depend on the nulls in that part.
-        converted = cache(lambda: plain_values(values))
-        return cls(lambda rows: converted()[as_slice(rows)])
+        return plain_values(self.values)
+
+    def read(self, rows: range) -> Array:
+        return self.converted[as_slice(rows)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +95,8 @@ def plain_values(values: Any) -> Array:
 
 def _text(item: Any) -> str:
     absent = item is None or (isinstance(item, float) and item != item)
-    return "" if absent else str(item)
+    # pandas' own nulls are known by name, so that pandas need not be imported.
+    return "" if absent or type(item).__name__ in ("NAType", "NaTType") else str(item)
 
 
 def match_columns(

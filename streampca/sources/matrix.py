@@ -49,6 +49,11 @@ class Matrix(ABC):
         return None
 
     @property
+    def companions(self) -> tuple[str, ...]:
+        """The other files that hold its values."""
+        return ()
+
+    @property
     def row_bytes(self) -> float:
         if self.nonzeros is None:
             return self.shape[1] * self.dtype.itemsize
@@ -85,6 +90,10 @@ class DenseMatrix(Matrix):
     @property
     def column_bands(self) -> Bands:
         return self._bands(1)
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return self.array.companions
 
     def _bands(self, side: int) -> Bands:
         split = self.layout.split

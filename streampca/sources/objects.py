@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -57,8 +58,13 @@ def _matrix(array: Any, layout: Layout) -> Matrix:
     check_real(array.dtype, NAME)
     if is_instance(array, "dask.array", "Array"):
         return LazyMatrix.of(array, layout)
+    if hasattr(array, "nnz") and array.ndim > 2:
+        array = array.transpose(layout.sample_axes + layout.feature_axes)
+        array = array.reshape(layout.matrix_shape)
+    elif hasattr(array, "nnz") and not layout.rows_lead:
+        array = array.T
     with reading_errors(NAME):
-        array = as_block(array.T if hasattr(array, "nnz") and not layout.rows_lead else array)
+        array = as_block(array)
     if hasattr(array, "nnz"):
         return HeldMatrix.of(array)
     if array.ndim == 2 and layout.sample_axes:
@@ -73,8 +79,6 @@ def _open_h5py(item: Any, reading: Reading) -> Input:
         dataset = item if hasattr(item, "shape") else item[reading.key]
         return plain_input(NAME, Sliceable.of(dataset), reading)
     key = f"{item.name}/{reading.key or ''}".strip("/")
-    if item.file.mode != "r":
-        item.file.flush()
     return open_file(Location.of(item.file.filename), replace(reading, key=key or None))
 
 
@@ -126,36 +130,46 @@ def _coordinate(variable: Any) -> Coordinate:
 
 
 def _open_anndata(data: Any, reading: Reading) -> Input:
-    key = (reading.key or reading.habit.key or "X").removeprefix("layers/")
-    if data.isbacked and not data.is_view and key not in data.layers:
-        values = open_file(Location.of(data.filename), replace(reading, key="X"))
+    key = _anndata_key(data, reading)
+    if data.isbacked and not data.is_view and key in ("X", "raw/X"):
+        values = open_file(Location.of(data.filename), Reading(key))
     else:
-        values = open_object(_layer(data, key, reading), Reading())
-    var = data.raw.var if key == "raw/X" and data.raw else data.var
+        values = open_object(_anndata_array(data, key), Reading())
+    var = data.raw.var if key == "raw/X" else data.var
+    on_genes = not key.startswith("obsm/")
+    flags = (name for name in var if on_genes and var[name].dtype.kind == "b")
     return Input.table(
         NAME,
         values.matrix,
-        None if key.startswith("obsm/") else plain_values(var.index),
-        {name: var[name].to_numpy(bool) for name in var if var[name].dtype == bool},
+        plain_values(var.index) if on_genes else values.features.names,
+        {name: var[name].to_numpy(bool, na_value=False) for name in flags},
         labels={"obs_names": Label.held(data.obs_names)},
-        lookup=lambda name: frames.column_label(data.obs, name.removeprefix("obs/")),
-        frames=lambda: (data.obs, var),
+        lookup=partial(_obs_column, data.obs),
+        frames=partial(tuple, (data.obs, var)),
         origin=values.origin,
     )
 
 
-def _layer(data: Any, key: str, reading: Reading) -> Any:
-    arrays = {"raw/X": data.raw.X} if data.raw else {}
-    arrays |= {f"obsm/{name}": data.obsm[name] for name in data.obsm}
-    if key in data.layers:
-        return data.layers[key]
-    if key in arrays:
-        return arrays[key]
-    if data.X is None or reading.key not in (None, "X"):
-        raise InputError(
-            f"{NAME}: it has no '{key}'. Choose from: {listing([*data.layers, *arrays])}."
-        )
-    return data.X
+def _obs_column(obs: Any, key: str) -> Label | None:
+    return frames.column_label(obs, key.removeprefix("obs/"))
+
+
+def _anndata_key(data: Any, reading: Reading) -> str:
+    keys = ["X"] if data.isbacked or data.X is not None else []
+    keys += [f"layers/{name}" for name in data.layers if name is not None]
+    keys += ["raw/X"] * (data.raw is not None) + [f"obsm/{name}" for name in data.obsm]
+    wanted = (reading.key or reading.habit.key or "X").replace("raw.X", "raw/X")
+    fallback = [] if reading.key else ["X", *(keys if len(keys) == 1 else ())]
+    if key := next((key for key in (wanted, f"layers/{wanted}", *fallback) if key in keys), None):
+        return key
+    raise InputError(f"{NAME}: it has no '{wanted}'. Choose from: {listing(keys, 20)}.")
+
+
+def _anndata_array(data: Any, key: str) -> Any:
+    holder, _, name = key.partition("/")
+    if holder in ("layers", "obsm"):
+        return getattr(data, holder)[name]
+    return data.raw.X if holder == "raw" else data.X
 
 
 def _open_convertible(table: Any, reading: Reading) -> Input:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from streampca.errors import InputError
 from streampca.locations import Location
 from streampca.sources.files import find_files, open_file
-from streampca.sources.input import Habit, Input, Reading
+from streampca.sources.input import Habit, Input, Reading, UnknownWidth
 from streampca.sources.labels import match_columns
 from streampca.sources.objects import open_object
 from streampca.sources.source import Source
@@ -82,11 +83,20 @@ def open_files(locations: Sequence[Location], reading: Reading) -> Source:
     if not locations:
         raise InputError("No input is left to read. Give one or more data files.")
     reading = replace(reading, alone=reading.alone and len(locations) == 1)
-    first = open_file(locations[0], reading)
+    place, first = _first_with_width(locations, reading)
     later = replace(reading, habit=_habit(first, reading))
-    return stack(
-        [first, *(_sharing(open_file(one, later), first) for one in locations[1:])], reading
-    )
+    inputs = [
+        first if at == place else _sharing(open_file(one, later), first)
+        for at, one in enumerate(locations)
+    ]
+    return stack(inputs, reading)
+
+
+def _first_with_width(locations: Sequence[Location], reading: Reading) -> tuple[int, Input]:
+    for place, location in enumerate(locations[:-1]):
+        with suppress(UnknownWidth):
+            return place, open_file(location, reading)
+    return len(locations) - 1, open_file(locations[-1], reading)
 
 
 def stack(inputs: Sequence[Input], reading: Reading) -> Source:

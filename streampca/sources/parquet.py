@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from streampca.errors import InputError, listing, require
 from streampca.locations import Location
 from streampca.locations import reading as reading_errors
 from streampca.sources.frames import table_dtype
-from streampca.sources.input import Input, Reading
+from streampca.sources.input import Input, Reading, UnknownWidth
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Bands, EvenBands, UnevenBands
 from streampca.sources.matrix import Matrix, split_evenly
@@ -34,39 +35,47 @@ def open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
     with _opened(location) as file:
         schema, metadata = file.schema_arrow, file.metadata
         sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-        groups = UnevenBands.of(sizes)
-        set_apart = reading.label_columns(schema.names, location) + _index_columns(schema)
+        groups, partitions = UnevenBands.of(sizes), _partition_labels(location)
+        set_apart = reading.label_columns([*schema.names, *partitions], location)
+        set_apart += _index_columns(schema)
         fields = [field for field in schema if field.name not in set_apart]
         key = _list_column(fields, reading, location)
         if key:
-            columns, types = [key], [schema.field(key).type.value_type]
-            width = _list_width(file, key) or reading.habit.width or 0
+            matrix = _list_matrix(file, location, groups, key, reading.habit.width)
         else:
-            numeric = [field for field in fields if _is_number(field.type)]
-            columns, types = [field.name for field in numeric], [field.type for field in numeric]
-            width = len(columns)
-    if not columns:
-        raise InputError(f"{location}: none of its columns is numeric: {listing(schema.names)}.")
-    dtype = table_dtype([_numpy_type(one) for one in set(types)])
-    shape = (groups.edges[-1], width)
-    matrix = ParquetMatrix(shape, dtype, location, tuple(columns), bool(key), groups)
-    used = set(columns)
-    nullable = _with_nulls(metadata, set(schema.names) - used)
-    labels = {
-        re.sub(r"^__index_level_0__$", "index", field.name): _label(
-            partial(_read_column, location, groups, field.name), field.name in nullable
-        )
-        for field in schema
-        if field.name not in used and not pa.types.is_nested(field.type)
-    }
+            matrix = _column_matrix(fields, location, groups)
+        labels = _column_labels(file, matrix)
+    labels |= {name: label for name, label in partitions.items() if name not in labels}
     written = (schema.metadata or {}).get(b"streampca")
     return Input.table(
         f"{location}:{key}" if key else str(location),
         matrix,
-        None if key else np.array(columns, object),
-        labels=labels | {k: v for k, v in _partition_labels(location).items() if k not in labels},
+        None if key else np.array(matrix.columns, object),
+        labels=labels,
         attrs={"streampca": written.decode()} if written else {},
     ), key
+
+
+def _column_matrix(fields: list[Any], location: Location, groups: UnevenBands) -> "ParquetMatrix":
+    numeric = [field for field in fields if _is_number(field.type)]
+    if not numeric:
+        names = listing(field.name for field in fields)
+        raise InputError(f"{location}: none of its columns is numeric: {names}.")
+    names_used = Counter(field.name for field in numeric)
+    if repeated := [name for name, count in names_used.items() if count > 1]:
+        raise InputError(f"{location}: several columns are named {repeated[0]!r}. Rename them.")
+    dtype = table_dtype([_numpy_type(kind) for kind in {field.type for field in numeric}])
+    shape = (groups.edges[-1], len(numeric))
+    return ParquetMatrix(shape, dtype, location, tuple(names_used), False, groups)
+
+
+def _list_matrix(
+    file: Any, location: Location, groups: UnevenBands, key: str, expected_width: int | None
+) -> "ParquetMatrix":
+    if not (width := _list_width(file, key) or expected_width):
+        raise UnknownWidth(f"{location}: its list column '{key}' holds no values. Check the key.")
+    dtype = table_dtype([_numpy_type(file.schema_arrow.field(key).type.value_type)])
+    return ParquetMatrix((groups.edges[-1], width), dtype, location, (key,), True, groups)
 
 
 @contextmanager
@@ -136,6 +145,7 @@ def _batches(
             start += len(batch)
             if start >= rows.stop:
                 return
+    raise ValueError(f"it holds {start:,} rows where more are declared")
 
 
 def _read_column(location: Location, groups: UnevenBands, name: str, rows: range) -> list[Any]:
@@ -143,34 +153,47 @@ def _read_column(location: Location, groups: UnevenBands, name: str, rows: range
         return [batch.column(0) for _, batch in _batches(location, groups, [name], rows, 2**16)]
 
 
-def _label(read: Callable[[range], list[Any]], has_nulls: bool) -> Label:
-    def values(rows: range) -> Array:
-        column = pa.chunked_array(read(rows))
-        column = column.cast(getattr(column.type, "value_type", column.type))
-        as_float = _is_number(column.type) and (has_nulls or pa.types.is_decimal(column.type))
-        return plain_values(
-            (column.cast(pa.float64(), safe=False) if as_float else column).to_numpy()
-        )
+def _column_labels(file: Any, matrix: "ParquetMatrix") -> dict[str, Label]:
+    used, labels = set(matrix.columns), {}
+    for field in file.schema_arrow:
+        if field.name in used or pa.types.is_nested(field.type):
+            continue
+        read = partial(_read_column, matrix.location, matrix.groups, field.name)
+        whole = pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)
+        as_float = pa.types.is_decimal(field.type) or (whole and _has_nulls(file, field.name))
+        name = "index" if field.name == "__index_level_0__" else field.name
+        labels[name] = Label(partial(_label_values, read, as_float), read_arrow=read)
+    return labels
 
-    return Label(values, read_arrow=read)
+
+def _label_values(read: Callable[[range], list[Any]], as_float: bool, rows: range) -> Array:
+    column = pa.chunked_array(read(rows))
+    kind = pa.float64() if as_float else getattr(column.type, "value_type", column.type)
+    return plain_values(column.cast(kind, safe=False).to_numpy())
 
 
-def _with_nulls(metadata: Any, names: set[str]) -> set[str]:
-    """Those of some columns that the file's statistics show to hold nulls."""
-    numbers = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in names]
-    groups = (metadata.row_group(group) for group in range(metadata.num_row_groups))
-    chunks = (group.column(at) for group in groups for at in numbers)
-    return {chunk.path_in_schema for chunk in chunks if getattr(chunk.statistics, "null_count", 0)}
+def _has_nulls(file: Any, name: str) -> bool:
+    """By the file's statistics, or by a look at the column where it has none."""
+    metadata = file.metadata
+    at = next(at for at in range(metadata.num_columns) if file.schema.column(at).path == name)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    counts = [getattr(group.column(at).statistics, "null_count", None) for group in groups]
+    if None not in counts:
+        return any(counts)
+    return any(batch.column(0).null_count for batch in file.iter_batches(columns=[name]))
 
 
 def _partition_labels(location: Location) -> dict[str, Label]:
     """A partitioned folder keeps some columns in its names, as in `day=3/part-0.parquet`."""
-    pairs = re.findall(r"(?<![^/\\])([^/\\=]+)=([^/\\]*)(?=[/\\])", location.shown)
+    below = location.path.removeprefix(location.within.path) if location.within else location.shown
+    pairs = re.findall(r"(?<![^/\\])([^/\\=]+)=([^/\\]*)(?=[/\\])", below)
     return {unquote(name): Label(partial(_repeated, unquote(value))) for name, value in pairs}
 
 
 def _repeated(value: str, rows: range) -> Array:
-    return np.full(len(rows), value, object)
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
+        return np.full(len(rows), int(value))
+    return np.full(len(rows), "" if value == "__HIVE_DEFAULT_PARTITION__" else value, object)
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,9 +224,8 @@ class ParquetMatrix(Matrix):
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         names = list(self.columns if self.is_list else self.columns[columns.start : columns.stop])
         buffer = aligned_empty((min(step, len(rows)), len(columns)), self.dtype)
-        for start, batch in _batches(
-            self.location, self.groups, names, rows, self._batch_rows(step)
-        ):
+        batches = _batches(self.location, self.groups, names, rows, self._batch_rows(step))
+        for start, batch in batches:
             if self.is_list:
                 vectors = self._vectors(batch.column(0), start)
                 yield from split_evenly(vectors[:, columns.start : columns.stop], step)

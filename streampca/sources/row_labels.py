@@ -1,6 +1,7 @@
 """The labels of a source's rows, joined across its inputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,19 +49,32 @@ class _Stack:
         return plain_values(np.concatenate([np.empty(0, self._dtype), *found]))
 
     def read_arrow(self, rows: range) -> list[Any]:
-        readers = (
-            (self.parts[span.input].read_arrow, span.rows) for span in self.source.cover(rows)
-        )
-        return [chunk for read, part in readers if read for chunk in read(part)]
+        """In one type too. Each file, and each row group, may have a dictionary of its own."""
+        spans = self.source.cover(rows)
+        chunks = (chunk for span in spans for chunk in self._arrow(span.input, span.rows))
+        return [chunk.cast(self._arrow_type) for chunk in chunks]
+
+    def _arrow(self, one: Input, rows: range) -> list[Any]:
+        read = self.parts[one].read_arrow
+        return read(rows) if read else []
+
+    @cached_property
+    def _arrow_type(self) -> Any:
+        import pyarrow as pa
+
+        firsts = (self._arrow(one, range(1))[0] for one in self.parts if one.matrix.shape[0])
+        kinds = {getattr(first.type, "value_type", first.type) for first in firsts}
+        schemas = [pa.schema({"label": kind}) for kind in kinds]
+        try:
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        except pa.ArrowTypeError:
+            return pa.string()
 
     def _read(self, one: Input, rows: range) -> Array:
         label, units = self.parts[one], self.parts[self.source.first].attrs.get("units")
         values = label.read(rows)
         # Each file may count its time from another day.
-        if (
-            label.attrs.get("units") != units
-            and times.is_cf_time(label.attrs)
-            and times.is_cf_time({"units": units or ""})
-        ):
+        both_times = times.is_cf_time(label.attrs) and times.is_cf_time({"units": units or ""})
+        if both_times and label.attrs["units"] != units:
             return times.convert(values, label.attrs, str(units))
         return values

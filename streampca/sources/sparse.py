@@ -28,6 +28,8 @@ class SparseMatrix(Matrix):
         integral = self.indices.dtype.kind in "iu" and self.pointers.dtype.kind in "iu"
         if self.pointers.shape != (lines + 1,) or self.data.shape != self.indices.shape:
             raise ValueError(f"its sparse arrays do not have the lengths for a shape {self.shape}")
+        if self.nonzeros > 4 * self.shape[0] * self.shape[1] + _RUN:  # Even with repeats.
+            raise ValueError(f"it declares {self.nonzeros:,} values for a shape {self.shape}")
         if not integral:
             raise ValueError("its sparse index does not hold whole numbers")
 
@@ -42,6 +44,10 @@ class SparseMatrix(Matrix):
     @property
     def column_bands(self) -> Bands:
         return EvenBands(max(1, self.shape[1]) if self.by_row else 1)
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return self.data.companions + self.indices.companions + self.pointers.companions
 
     def reading_bytes(self, rows: int, step: int) -> float:
         chunks = 3 * (self.data.chunks[0] + self.indices.chunks[0]) * 8

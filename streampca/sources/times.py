@@ -17,6 +17,8 @@ _SECONDS = {
     "microseconds": 1e-6,
     "nanoseconds": 1e-9,
 }
+_SHORT = {"d": "days", "h": "hours", "hr": "hours", "min": "minutes", "ms": "milliseconds"}
+_SHORT |= {"s": "seconds", "sec": "seconds"}
 _NUMPY_UNITS = dict(zip(("D", "h", "m", "s", "ms", "us", "ns"), _SECONDS, strict=True))
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 
@@ -27,7 +29,8 @@ def is_cf_time(attrs: Mapping[str, Any]) -> bool:
 
 
 def _plural(unit: str) -> str:
-    return unit.strip().lower().removesuffix("s") + "s"
+    unit = unit.strip().lower()
+    return _SHORT.get(unit) or _SHORT.get(unit.removesuffix("s"), unit.removesuffix("s") + "s")
 
 
 def encode(values: Array) -> tuple[Array, dict[str, str]]:
@@ -42,31 +45,27 @@ def encode(values: Array) -> tuple[Array, dict[str, str]]:
 def convert(values: Array, attrs: Mapping[str, Any], units: str) -> Array:
     """The same instants in other units, in one calendar."""
     cftime = require("cftime", "Converting times")
-    (own_unit, own_epoch), (unit, epoch) = (
-        text.split(" since ") for text in (attrs["units"], units)
-    )
+    own_unit, own_epoch = attrs["units"].split(" since ")
+    unit, epoch = units.split(" since ")
     calendar = attrs.get("calendar", "standard").lower()
     start = cftime.num2date(0, f"seconds since {own_epoch}", calendar)
     lead = float(cftime.date2num(start, f"seconds since {epoch}", calendar))
-    return (values.astype(np.float64) * _SECONDS[_plural(own_unit)] + lead) / _SECONDS[
-        _plural(unit)
-    ]
+    seconds = values.astype(np.float64) * _SECONDS[_plural(own_unit)] + lead
+    return seconds / _SECONDS[_plural(unit)]
 
 
 def decode(values: Array, attrs: Mapping[str, Any]) -> Array:
     """As NumPy's dates, or as text in a model calendar, which NumPy does not have."""
     calendar = attrs.get("calendar", "standard").lower()
-    for code, unit in _NUMPY_UNITS.items():
-        if (
-            attrs["units"] == f"{unit} since 1970-01-01"
-            and values.dtype == np.int64
-            and calendar in _REAL_CALENDARS
-        ):
-            return values.view(f"M8[{code}]").astype(np.result_type(f"M8[{code}]", "M8[s]"))
+    codes = {f"{unit} since 1970-01-01": code for code, unit in _NUMPY_UNITS.items()}
+    if attrs["units"] in codes and values.dtype == np.int64 and calendar in _REAL_CALENDARS:
+        dates = values.view(f"M8[{codes[attrs['units']]}]")
+        return dates.astype(np.result_type(dates.dtype, "M8[s]"))
     seconds = convert(values, attrs, "seconds since 1970-01-01")
     if calendar in _REAL_CALENDARS:
         return np.rint(seconds * 1e6).astype("M8[us]")
-    dates = require("cftime", "Converting times").num2date(
-        seconds, "seconds since 1970-01-01", calendar
-    )
-    return np.array([date.isoformat() for date in dates], object)
+    cftime, known = require("cftime", "Converting times"), np.isfinite(seconds)
+    texts = np.full(len(seconds), "", object)
+    found = cftime.num2date(seconds[known], "seconds since 1970-01-01", calendar)
+    texts[known] = [date.isoformat() for date in found]
+    return texts

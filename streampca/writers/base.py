@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Any, Self
 
 import numpy as np
@@ -80,6 +81,14 @@ class Writer(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """For formats that have something to write last."""
+
+
+def unused(name: str, taken: set[str]) -> str:
+    """The name, with a number if it is taken. It is then taken too."""
+    variants = chain([name], (f"{name}_{number}" for number in count(1)))
+    free = next(variant for variant in variants if variant not in taken)
+    taken.add(free)
+    return free
 
 
 def write_regions(array: Any, layout: Layout, rows: range, block: Array) -> None:

@@ -1,5 +1,7 @@
 """AnnData output, laid out as scanpy's own PCA leaves it, with no `X` beside the scores."""
 
+import re
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ from streampca.arrays import Array, as_slice
 from streampca.containers.hdf5 import create_file
 from streampca.errors import require
 from streampca.sources import times
+from streampca.sources.input import Input
 from streampca.sources.labels import Label, plain_values
-from streampca.writers.base import Writer
+from streampca.writers.base import Writer, unused
 
 anndata = require("anndata", "Writing .h5ad")
 pd = require("pandas", "Writing .h5ad")
@@ -22,7 +25,7 @@ class H5adWriter(Writer):
         output, model = self.output, self.output.model
         file = self.handles.enter_context(create_file(self.location.path))
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-        obs, var = self._frames()
+        obs, var = self._obs(), self._var()
         elements: dict[str, Any] = {"obs": obs, "var": var, "obsm": {}, "varm": {}, "uns": {}}
         if output.name == "scores":
             params = {"zero_center": True, "model_id": model.id}
@@ -45,43 +48,49 @@ class H5adWriter(Writer):
     def write(self, rows: range, block: Array) -> None:
         self.array[as_slice(rows)] = block
 
-    def _frames(self) -> tuple[Any, Any]:
-        source, features = self.output.source, self.output.model.recipe.features
-        names = (
-            plain_values(np.arange(features.count).astype(str))
-            if features.names is None
-            else features.names
-        )
-        var = pd.DataFrame(index=pd.Index(names, object))
-        if not all(one.frames for one in source.inputs):
-            return self._obs_from_labels(), var
-        frames = {one: one.frames() for one in source.inputs if one.frames}
-        parts = [frames[span.input][0].iloc[as_slice(span.rows)] for span in source.spans]
-        obs = (
-            parts[0]
-            if len(parts) == 1
-            else anndata.concat([anndata.AnnData(obs=part) for part in parts], join="outer").obs
-        )
-        own = frames[source.first][1]
-        if len(own) == len(var) and (
-            features.names is None or own.index.tolist() == names.tolist()
-        ):
-            return obs, own
-        return obs, own.loc[names] if own.index.is_unique and pd.Index(names).isin(
-            own.index
-        ).all() else var
+    @cached_property
+    def _frames(self) -> dict[Input, tuple[Any, Any]]:
+        """Each input's `obs` and `var`, if all have them."""
+        inputs = self.output.source.inputs
+        loaders = {one: one.frames for one in inputs if one.frames}
+        return {one: load() for one, load in loaders.items() if len(loaders) == len(inputs)}
+
+    def _obs(self) -> Any:
+        if not self._frames:
+            return self._obs_from_labels()
+        spans = self.output.source.spans
+        parts = [self._frames[span.input][0].iloc[as_slice(span.rows)] for span in spans]
+        if len(parts) == 1:
+            return parts[0]
+        return anndata.concat([anndata.AnnData(obs=part) for part in parts], join="outer").obs
+
+    def _var(self) -> Any:
+        """The input's own, in the model's order, if it describes the model's columns."""
+        features = self.output.model.recipe.features
+        if features.names is None:
+            names = pd.Index(np.arange(features.count).astype(str), object)
+        else:
+            names = pd.Index(features.names, object)
+        if self._frames:
+            own = self._frames[self.output.source.first][1]
+            if len(own) == len(names) and features.names is None:
+                return own
+            if own.index.tolist() == names.tolist():
+                return own
+            if features.names is not None and own.index.is_unique and names.isin(own.index).all():
+                return own.loc[names]
+        return pd.DataFrame(index=names)
 
     def _obs_from_labels(self) -> Any:
-        rows = range(self.output.layout.matrix_shape[0])
+        rows, taken = range(self.output.layout.matrix_shape[0]), {"_index", "", "."}
         columns = {
-            name.replace("/", "_"): _values(label, rows)
+            unused(re.sub("[/\0]", "_", name), taken): _values(label, rows)
             for name, label in self.output.labels.items()
         }
-        index = columns.pop("obs_names", columns.pop("index", rows))
-        frame = pd.DataFrame(
-            {name: pd.Series(values, dtype=values.dtype) for name, values in columns.items()}, rows
-        )
-        return frame.set_axis(pd.Index(plain_values(np.asarray(index).astype(object)), object))
+        index = columns.pop("obs_names" if "obs_names" in columns else "index", rows)
+        series = {name: pd.Series(values, dtype=values.dtype) for name, values in columns.items()}
+        names = pd.Index(plain_values(np.asarray(index).astype(object)), object)
+        return pd.DataFrame(series, rows).set_axis(names)
 
 
 def _values(label: Label, rows: range) -> Array:

@@ -27,15 +27,14 @@ class HDF5Writer(TreeWriter):
         dtype: np.dtype,
         attrs: Mapping[str, str],
     ) -> Any:
-        dataset = self.file.create_dataset(
-            name, shape, h5py.string_dtype() if dtype.kind == "O" else dtype
-        )
+        stored = h5py.string_dtype() if dtype.kind == "O" else dtype
+        dataset = self.file.create_dataset(name, shape, stored)
         dataset.attrs.update(attrs)
         self._dims[name] = dims
         return dataset
 
     def finish(self) -> None:
-        for dim, size in zip(self.output.dims, self.output.layout.shape, strict=True):
+        for dim, size in zip(self.dims, self.output.layout.shape, strict=True):
             if dim in self.file:
                 self.file[dim].make_scale(dim)
             else:

@@ -1,28 +1,42 @@
-"""NetCDF 4 output, through netCDF4-python."""
+"""NetCDF 4 output. netCDF4-python lays the file out, and h5py fills it.
+
+The NetCDF library is not thread-safe, and during the pass xarray may be reading through it.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array
+from streampca.containers.hdf5 import create_file
 from streampca.containers.netcdf3 import NETCDF_LOCK
 from streampca.errors import OutputError, require
 from streampca.writers.tree import TreeWriter
 
 netCDF4 = require("netCDF4", "Writing NetCDF")
 
+# For text, booleans and float16.
+_STAND_INS = {"O": str, "?": np.int8, "e": np.float32}
+
 
 class NetCDFWriter(TreeWriter):
-    def open(self) -> None:
+    def begin(self) -> None:
         if self.output.dtype == np.float16:
             raise OutputError(
                 f"{self.location}: NetCDF has no float16. Choose another dtype or format."
             )
+        with NETCDF_LOCK, self.handles:
+            super().begin()
+            keys = {name: variable.name for name, variable in self.labels.items()}
+        file = self.handles.enter_context(create_file(self.location.path, "r+"))
+        self.array = file[self.output.name]
+        self.labels = {name: file[key] for name, key in keys.items()}
+
+    def open(self) -> None:
         self.file = self.handles.enter_context(netCDF4.Dataset(self.location.path, "w"))
         self.file.setncatts({"Conventions": "CF-1.8", "model_id": self.output.model.id})
         self.file.set_fill_off()
-        for dim, size in zip(self.output.dims, self.output.layout.shape, strict=True):
+        for dim, size in zip(self.dims, self.output.layout.shape, strict=True):
             self.file.createDimension(dim, size)
 
     def create(
@@ -33,15 +47,9 @@ class NetCDFWriter(TreeWriter):
         dtype: np.dtype,
         attrs: Mapping[str, str],
     ) -> Any:
-        stored = {"O": str, "b": np.int8}.get(
-            dtype.kind, np.float32 if dtype == np.float16 else dtype.newbyteorder("=")
-        )
+        stored = _STAND_INS.get(dtype.char, dtype.newbyteorder("="))
         fill = np.nan if name == self.output.name else None
         variable = self.file.createVariable(name, stored, dims, fill_value=fill)
         variable.set_auto_maskandscale(False)
         variable.setncatts({**attrs, **({"dtype": "bool"} if dtype.kind == "b" else {})})
         return variable
-
-    def write(self, rows: range, block: Array) -> None:
-        with NETCDF_LOCK:  # Tasks may be reading NetCDF 3 through the same library.
-            super().write(rows, block)

@@ -18,8 +18,7 @@ class NpyWriter(Writer):
     def write(self, rows: range, block: Array) -> None:
         for box, view in self.output.layout.regions(rows, range(block.shape[1]), block):
             offsets = self._array.run_offsets(box)
-            for offset, run in zip(
-                offsets, np.ascontiguousarray(view).reshape(len(offsets), -1), strict=True
-            ):
+            runs = np.ascontiguousarray(view).reshape(len(offsets), -1)
+            for offset, run in zip(offsets, runs, strict=True):
                 self.file.seek(offset)
                 self.file.write(run.data)

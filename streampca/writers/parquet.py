@@ -9,7 +9,7 @@ from streampca.arrays import Array, copy_into
 from streampca.errors import require
 from streampca.sources import times
 from streampca.sources.labels import Label
-from streampca.writers.base import Writer
+from streampca.writers.base import Writer, unused
 
 pa = require("pyarrow", "Writing Parquet")
 pq = require("pyarrow.parquet", "Writing Parquet")
@@ -18,12 +18,10 @@ pq = require("pyarrow.parquet", "Writing Parquet")
 class ParquetWriter(Writer):
     def begin(self) -> None:
         output = self.output
-        self._labels: dict[str, Label] = {}
-        names = output.column_names
-        for name, label in output.labels.items():
-            while name in names or name in self._labels:
-                name += "_"
-            self._labels[name] = label
+        # Gene symbols repeat, and pandas cannot read a file whose column names do.
+        taken: set[str] = set()
+        names = [unused(name, taken) for name in output.column_names]
+        self._labels = {unused(name, taken): label for name, label in output.labels.items()}
         first = range(min(1, output.layout.matrix_shape[0]))
         fields = [(name, _column(label, first).type) for name, label in self._labels.items()]
         fields += [(name, pa.from_numpy_dtype(output.dtype)) for name in names]
@@ -45,23 +43,14 @@ class ParquetWriter(Writer):
     def write(self, rows: range, block: Array) -> None:
         by_column = np.empty(block.shape[::-1], block.dtype)
         copy_into(by_column.T, block)
-        columns = [
-            *(_column(label, rows) for label in self._labels.values()),
-            *map(pa.array, by_column),
-        ]
+        columns = [_column(label, rows) for label in self._labels.values()]
+        columns += map(pa.array, by_column)
         self.file.write_table(pa.Table.from_arrays(columns, schema=self._schema))
 
 
 def _column(label: Label, rows: range) -> Any:
     if label.read_arrow and rows:
-        return pa.chunked_array(
-            [chunk.cast(_plain(chunk.type)) for chunk in label.read_arrow(rows)]
-        )
+        return pa.chunked_array(label.read_arrow(rows))
     values = label.read(rows)
     values = times.decode(values, label.attrs) if times.is_cf_time(label.attrs) else values
     return pa.array(values, pa.string() if values.dtype == object else None)
-
-
-def _plain(kind: Any) -> Any:
-    """Each file, and each row group, may have a dictionary of its own."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from streampca.arrays import Array
 from streampca.sources import times
 from streampca.sources.labels import Coordinate
 from streampca.sources.layout import Layout
-from streampca.writers.base import Writer, write_regions
+from streampca.writers.base import Writer, unused, write_regions
 
 
 class TreeWriter(Writer):
@@ -31,30 +31,39 @@ class TreeWriter(Writer):
 
     def begin(self) -> None:
         output = self.output
+        self._taken = {output.name, "zarr.json"}
+        self.dims = tuple(unused(_safe(dim), self._taken) for dim in output.dims)
+        self._auxiliary: list[str] = []
         self.open()
-        self._sample_dims, _ = output.layout.split(output.dims)
-        self._sample_shape, _ = output.layout.split(output.layout.shape)
-        self._names: list[str] = []
+        feature_axes = {output.dims[axis]: axis for axis in output.layout.feature_axes}
         for name, coordinate in self._column_coordinates().items():
             values, attrs = _storable(coordinate.values, coordinate.attrs)
-            self.create(
-                self._free(name, coordinate.dims),
-                coordinate.dims,
-                values.shape,
-                values.dtype,
-                attrs,
-            )[...] = values
-        self._labels = {}
-        for name, label in output.labels.items():
-            values, attrs = _storable(label.read(range(0)), label.attrs)
-            axes = slice(None) if label.axis is None else slice(label.axis, label.axis + 1)
-            dims, shape = self._sample_dims[axes], self._sample_shape[axes]
-            self._labels[name] = self.create(
-                self._free(name, dims), dims, shape, values.dtype, attrs
-            )
-        auxiliary = [name for name in self._names if name not in output.dims]
-        attrs = {**output.attrs, **({"coordinates": " ".join(auxiliary)} if auxiliary else {})}
-        self.array = self.create(output.name, output.dims, output.layout.shape, output.dtype, attrs)
+            axes = [feature_axes[dim] for dim in coordinate.dims]
+            self._create_beside(name, axes, values.dtype, attrs)[...] = values
+        self.labels = {name: self._create_label(name) for name in output.labels}
+        attrs = dict(output.attrs)
+        if self._auxiliary:
+            attrs["coordinates"] = " ".join(self._auxiliary)
+        self.array = self.create(output.name, self.dims, output.layout.shape, output.dtype, attrs)
+
+    def _create_label(self, name: str) -> Any:
+        label, axes = self.output.labels[name], self.output.layout.sample_axes
+        values, attrs = _storable(label.read(range(0)), label.attrs)
+        along = axes if label.axis is None else [axes[label.axis]]
+        return self._create_beside(name, along, values.dtype, attrs)
+
+    def _create_beside(
+        self, wanted: str, axes: Sequence[int], dtype: np.dtype, attrs: Mapping[str, str]
+    ) -> Any:
+        """A coordinate along some axes of the main array."""
+        dims = tuple(self.dims[axis] for axis in axes)
+        if [self.output.dims[axis] for axis in axes] == [wanted]:
+            name = dims[0]
+        else:
+            name = unused(_safe(wanted), self._taken)
+            self._auxiliary.append(name)
+        shape = tuple(self.output.layout.shape[axis] for axis in axes)
+        return self.create(name, dims, shape, dtype, attrs)
 
     def _column_coordinates(self) -> Mapping[str, Coordinate]:
         output, features = self.output, self.output.model.recipe.features
@@ -65,42 +74,29 @@ class TreeWriter(Writer):
             return {dims[0]: Coordinate(dims, np.array(output.column_names, object))}
         return features.coords
 
-    def _free(self, wanted: str, dims: tuple[str, ...]) -> str:
-        """A user's name, made safe as a key and as a word in the `coordinates` attribute."""
-        name = (
-            wanted
-            if (wanted,) == dims
-            else re.sub(r"^[\W_]+|[^\w.-]", "_", wanted).lstrip("_") or "label"
-        )
-        while name in (*self._names, self.output.name, "zarr.json") or (
-            name in self.output.dims and (name,) != dims
-        ):
-            name += "_"
-        self._names.append(name)
-        return name
-
     def write(self, rows: range, block: Array) -> None:
         write_regions(self.array, self.output.layout, rows, block)
 
     def write_labels(self, rows: range) -> None:
-        shape = self._sample_shape
-        for name, array in self._labels.items():
+        shape = self.output.layout.split(self.output.layout.shape)[0]
+        for name, array in self.labels.items():
             label = self.output.labels[name]
             values, _ = _storable(label.read(rows), label.attrs)
             if label.axis is None:
-                write_regions(
-                    array, Layout(shape, tuple(range(len(shape)))), rows, values[:, np.newaxis]
-                )
+                only_rows = Layout(shape, tuple(range(len(shape))))
+                write_regions(array, only_rows, rows, values[:, np.newaxis])
                 continue
             # Each value of an axis is taken from the row where the other axes are at their start.
             indices = np.array(np.unravel_index(rows, shape))
-            if len(first := np.flatnonzero(indices.sum(0) == indices[label.axis])):
-                array[indices[label.axis, first[0]] : indices[label.axis, first[-1]] + 1] = values[
-                    first
-                ]
+            along = indices[label.axis]
+            if len(first := np.flatnonzero(indices.sum(0) == along)):
+                array[along[first[0]] : along[first[-1]] + 1] = values[first]
+
+
+def _safe(name: str) -> str:
+    """A user's name, made safe as a key, a file's name and a word in `coordinates`."""
+    return re.sub(r"[^\w.-]", "_", name).lstrip("_.-")[:60] or "label"
 
 
 def _storable(values: Array, attrs: Mapping[str, str]) -> tuple[Array, Mapping[str, str]]:
-    if values.dtype.kind in "mM":
-        return times.encode(values)
-    return values, attrs
+    return times.encode(values) if values.dtype.kind in "mM" else (values, attrs)

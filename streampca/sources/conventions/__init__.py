@@ -55,7 +55,8 @@ def choose(root: Node, convention: Convention, reading: Reading) -> Node:
     if root.shape is not None and not reading.key:
         return root
     if key := reading.key or reading.habit.key:
-        node = root.get(key) or root.get(f"layers/{key}")
+        # AnnData's layers go by their bare names, and its old files spell `raw/X` with a dot.
+        node = root.get(key) or root.get(f"layers/{key}") or root.get(key.replace("/", "."))
         if node is not None and (node.shape is not None or plain.matrix_shape(node)):
             return node
     if reading.key:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.base import Node
+from streampca.containers.base import ALL, Node
 from streampca.errors import require
+from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, Label, plain_values
-
-_ALL = slice(None)
 
 
 def claims(root: Node) -> bool:
@@ -32,20 +31,21 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     opened = plain.array_input(node, reading)
     var_key = {"raw/X": "raw/var", "raw.X": "raw.var"}.get(node.key, "var")
     on_genes = node.key in ("X", "raw/X", "raw.X") or node.key.startswith("layers/")
-    if reading.sample_axes not in (None, (0,)) or not (on_genes or node.key.startswith("obsm/")):
+    by_cell = plain.sample_axes_of(node, reading, (0,)) == (0,)
+    if not by_cell or not (on_genes or node.key.startswith("obsm/")):
         return opened
     features = opened.features
     if on_genes:
         var = root[var_key]
-        flags = {name: _column(root, var, name, _ALL) for name in _flag_names(var)}
-        names = plain_values(_column(root, var, _index_name(var), _ALL))
+        flags = {name: _column(root, var, name, ALL) for name in _flag_names(var)}
+        names = plain_values(_column(root, var, _index_name(var), ALL))
         features = Features(features.shape, names, flags=flags)
     return replace(
         opened,
         features=features,
         labels={"obs_names": _obs_label(root, _index_name(root["obs"]))},
         lookup=partial(_find_obs, root.reopen),
-        frames=partial(_frames, root.reopen, var_key),
+        frames=partial(_frames, str(root), root.reopen, var_key),
     )
 
 
@@ -86,7 +86,7 @@ def _column(root: Node, frame: Node, name: str, rows: slice) -> Array:
         return np.where(column["mask"].read(rows), null, values)
     if categories is None:
         return values
-    spelled = plain_values((categories.get("values") or categories).read(_ALL))
+    spelled = plain_values((categories.get("values") or categories).read(ALL))
     return np.append(spelled, "" if spelled.dtype == object else np.nan)[values]
 
 
@@ -104,14 +104,23 @@ def _find_obs(reopen: plain.Reopen, key: str) -> Label | None:
         return _obs_label(root, name) if name in _column_names(root["obs"]) else None
 
 
-def _frames(reopen: plain.Reopen, var_key: str) -> tuple[Any, Any]:
-    with reopen() as root:
+def _frames(place: str, reopen: plain.Reopen, var_key: str) -> tuple[Any, Any]:
+    with reading_errors(place), reopen() as root:
         return _frame(root, root["obs"]), _frame(root, root[var_key])
+
+
+def _vet(node: Node) -> None:
+    """anndata would run a pickle, or inflate without limit, so our own reads go first."""
+    if node.shape is not None:
+        node.read()
+    for child in node.children():
+        _vet(child)
 
 
 def _frame(root: Node, frame: Any) -> Any:
     if frame.shape is None:
+        _vet(frame)
         return require("anndata.io", "Copying obs and var").read_elem(frame.handle)
     index, *names = _column_names(frame)
-    columns = {name: plain_values(_column(root, frame, name, _ALL)) for name in (index, *names)}
+    columns = {name: plain_values(_column(root, frame, name, ALL)) for name in (index, *names)}
     return require("pandas", "Copying obs and var").DataFrame(columns).set_index(index)

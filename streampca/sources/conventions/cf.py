@@ -98,6 +98,8 @@ def _nearest(root: Node, group: str, name: str) -> Node | None:
 
 def _coordinate(name: str, node: Node, values: Array) -> Coordinate:
     dims = node.dims or ((name,) if node.shape else ())
+    if node.attribute("dtype") == "bool":  # NetCDF has no booleans: this is xarray's mark.
+        values = values.astype(bool)
     return Coordinate(dims, plain_values(values), kept_attributes(node.attribute))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from streampca.containers.base import Node
+from streampca.errors import InputError
 from streampca.sources.conventions import cf, plain
 from streampca.sources.input import Input, Reading
 
@@ -25,6 +26,10 @@ def candidates(root: Node) -> list[Node]:
 def _signals(group: Node) -> Iterator[Node]:
     if group.attribute("NX_class") == "NXdata":
         named = group.attribute("signal")
+        if named is not None and str(named) not in group:
+            raise InputError(
+                f"{group}: its signal '{named}' is gone, or links to a file that is. Restore it."
+            )
         for child in group.children():
             flagged = named is None and str(child.attribute("signal")) == "1"
             if flagged or child.key == group.child_key(str(named)):

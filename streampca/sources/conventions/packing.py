@@ -86,8 +86,8 @@ def unpacked(node: Node, values: Array) -> Array:
     packing = packing_of(node) if is_real(values.dtype) else None
     if packing is None:
         return values
-    decoded = packing(np.array(values, values.dtype.newbyteorder("="), ndmin=1)).reshape(
-        values.shape
-    )
-    unchanged = values.dtype.kind in "iu" and np.array_equal(decoded, values)
+    native = np.array(values, values.dtype.newbyteorder("="), ndmin=1)
+    decoded = packing(native).reshape(values.shape)
+    # Compared as floats, since large whole numbers round on their way through.
+    unchanged = values.dtype.kind in "iu" and np.array_equal(decoded, values.astype(decoded.dtype))
     return values if unchanged else decoded

@@ -1,9 +1,8 @@
 """pandas HDF5 stores, which split a frame into a block for each dtype."""
 
-import pickletools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,6 +13,7 @@ from streampca.arrays import Array, Box, box_shape, is_real
 from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
 from streampca.sources.conventions import cf, plain
+from streampca.sources.conventions.literals import literal
 from streampca.sources.frames import table_dtype
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label, plain_values
@@ -55,13 +55,17 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     if not features:
         raise InputError(f"{node}: the frame has no numeric columns. Choose another key.")
     array = _SideBySide.of(root, features)
+    if root[features[0].key].attribute("shape") is not None:
+        # A frame with no rows is stored as a placeholder of one value.
+        array = replace(array, shape=(0, len(features)))
     named = form == "frame" and all(isinstance(one.name, str) for one in features)
     others = [one for one in index + columns if one not in features and one.kind != "object"]
+    labels = {str(one.name): _label(root, one) for one in others if one.kind != "category"}
     return Input.table(
         str(node),
         DenseMatrix.of(array, Layout(array.shape)),
         np.array([one.name for one in features], object) if named else None,
-        labels={str(one.name): _label(root, one) for one in others if one.kind != "category"},
+        labels=_level_labels(node) | labels,
     )
 
 
@@ -69,19 +73,37 @@ def _fixed_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
     columns: list[_Column] = []
     for block in range(int(frame.attribute("nblocks"))):
         values = frame[f"block{block}_values"]
-        kind = values.attribute("value_type") or (
-            values.dtype.name
-            if is_real(values.dtype) and len(values.shape or ()) == 2
-            else "object"
-        )
+        is_block = is_real(values.dtype) and len(values.shape or ()) == 2
+        kind = values.attribute("value_type") or (values.dtype.name if is_block else "object")
         names = _fixed_names(frame, f"block{block}_items")
         columns += [_Column(name, values.key, None, at, kind) for at, name in enumerate(names)]
     index = []
-    if (axis := frame.get("axis1")) is not None:
+    if (axis := frame.get("axis1")) is not None and axis.attribute("shape") is None:
         kind = "object" if axis.dtype.kind == "O" else str(axis.attribute("kind"))
         name = axis.attribute("name")
         index = [_Column("index" if name in (None, "N.") else name, axis.key, None, 0, kind)]
     return index, _in_order(columns, _fixed_names(frame, "axis0"))
+
+
+def _level_labels(frame: Node) -> dict[str, Label]:
+    """A fixed frame's MultiIndex, which holds the values and the codes of each level."""
+    labels = {}
+    for level in range(int(frame.attribute("axis1_nlevels", 0))):
+        values = frame[f"axis1_level{level}"]
+        if values.dtype.kind != "O":
+            name = values.attribute("name")
+            name = f"level_{level}" if name in (None, "N.") else str(name)
+            labels[name] = plain.stored_label(frame, partial(_level_rows, level))
+    return labels
+
+
+def _level_rows(level: int, frame: Node, rows: slice) -> Array:
+    node = frame[f"axis1_level{level}"]
+    values = _as_kind(plain_values(node.read()), str(node.attribute("kind")))
+    codes = frame[f"axis1_label{level}"].read(rows)
+    if values.dtype.kind in "biu":
+        return values[codes]
+    return np.append(values, np.array(None).astype(values.dtype))[codes]  # A null's code is −1.
 
 
 def _fixed_names(frame: Node, key: str) -> list[Any]:
@@ -102,30 +124,25 @@ def _fixed_names(frame: Node, key: str) -> list[Any]:
 def _table_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
     table = frame["table"]
     index_field, *fields = table.dtype.names or ()
-    levels = _literals(frame.attribute("levels"))
+    levels = _listed(frame.attribute("levels"))
     index = [_Column("index", table.key, index_field, 0, str(table.attribute("index_kind")))]
     columns: list[_Column] = []
     for field in fields:
         categorical = table.attribute(f"{field}_meta") == "category"
         kind = "category" if categorical else str(table.attribute(f"{field}_dtype"))
-        count, names = prod(table.dtype[field].shape), _literals(table.attribute(f"{field}_kind"))
+        count, names = prod(table.dtype[field].shape), _listed(table.attribute(f"{field}_kind"))
         names = names if len(names) == count else [(field, at) for at in range(count)]
         found = [_Column(name, table.key, field, at, kind) for at, name in enumerate(names)]
         (index if field in levels else columns).extend(found)
-    order = [
-        name for name in _literals(frame.attribute("non_index_axes"))[1:] if name not in levels
-    ]
-    return index, _in_order(columns, order)
+    axes = _listed(frame.attribute("non_index_axes"))  # As in [(1, ["a", "b"])].
+    order = [name for _, names in axes for name in names if name not in levels]
+    # With a MultiIndex, the field `index` only counts the rows.
+    return index[bool(levels) :], _in_order(columns, order)
 
 
-def _literals(pickled: Any) -> list[Any]:
-    """The strings and numbers spelled out in a pickle, which is listed and never run."""
-    if not isinstance(pickled, str):
-        return []
-    spelled = ("UNICODE", "STRING", "INT", "LONG", "FLOAT")
-    return [
-        value for code, value, _ in pickletools.genops(pickled.encode()) if code.name in spelled
-    ]
+def _listed(pickled: Any) -> list[Any]:
+    value = literal(pickled.encode()) if isinstance(pickled, str) else None
+    return value if isinstance(value, list) else []
 
 
 def _in_order(columns: list[_Column], order: list[Any]) -> list[_Column]:
@@ -141,11 +158,15 @@ def _label(root: Node, column: _Column) -> Label:
 
 def _label_rows(column: _Column, node: Node, rows: slice) -> Array:
     values = node.read(rows)[column.field or ...]
-    values = values[:, column.position] if values.ndim == 2 else values
-    if column.kind.startswith(("datetime64", "timedelta64")):
-        unit = column.kind.partition("[")[2].rstrip("]").partition(",")[0] or "ns"
-        return values.astype(f"{column.kind.partition('[')[0]}[{unit}]")
-    return values
+    return _as_kind(values[:, column.position] if values.ndim == 2 else values, column.kind)
+
+
+def _as_kind(values: Array, kind: str) -> Array:
+    """Dates and durations are stored as whole numbers."""
+    name, _, details = kind.partition("[")
+    if name not in ("datetime64", "timedelta64"):
+        return values
+    return values.astype(f"{name}[{details.rstrip(']').partition(',')[0] or 'ns'}]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,9 +210,8 @@ class _SideBySide(StoredArray):
         for (key, field), (positions, targets) in self.moves.items():
             inside = (wanted.start <= targets) & (targets < wanted.stop)
             values = held[key][field or ...].reshape(len(out), -1)
-            out[:, _compact(targets[inside] - wanted.start)] = values[
-                :, _compact(positions[inside])
-            ]
+            columns = _compact(targets[inside] - wanted.start)
+            out[:, columns] = values[:, _compact(positions[inside])]
 
 
 def _rows_first(node: Node) -> StoredArray:

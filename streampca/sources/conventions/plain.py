@@ -86,6 +86,11 @@ def sparse_input(
     return Input.table(str(group), matrix)
 
 
+def sample_axes_of(node: Node, reading: Reading, default: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes of a dense or sparse array that count samples, as its format describes it."""
+    return reading.layout(node.shape or matrix_shape(node) or (), node, default=default).sample_axes
+
+
 def array_input(node: Node, reading: Reading) -> Input:
     """A dense array, or a sparse one in SciPy's terms, with no labels."""
     if node.shape is not None:
@@ -119,11 +124,8 @@ def _read_label(
 def find_label(reopen: Reopen, data_key: str, layout: Layout, key: str) -> Label | None:
     """A per-row array, by its full key or by its name beside the data."""
     with reopen() as root:
-        for candidate in (
-            key,
-            posixpath.join(posixpath.dirname(data_key), key),
-            f"col_attrs/{key}",
-        ):
+        beside = posixpath.join(posixpath.dirname(data_key), key)
+        for candidate in (key, beside, f"col_attrs/{key}"):
             node = root.get(candidate)
             if node is not None and node.shape and prod(node.shape) == layout.matrix_shape[0]:
                 return stored_label(node, unpacked_rows)

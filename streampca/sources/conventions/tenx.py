@@ -30,7 +30,7 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     if "barcodes" not in node:
         return plain.array_input(node, reading)
     opened = plain.sparse_input(node, reading, by_row=False, default=_BY_CELL)
-    if reading.sample_axes == (0,):
+    if plain.sample_axes_of(node, reading, _BY_CELL) != _BY_CELL:
         return opened
     names = plain_values((node.get("features/name") or node["gene_names"]).read())
     matrix = opened.matrix
@@ -56,6 +56,9 @@ class _SomeColumns(Matrix):
     def column_bands(self) -> Bands:
         return self.whole.column_bands
 
+    def reading_bytes(self, rows: int, step: int) -> float:
+        return 2 * self.whole.reading_bytes(rows, step)
+
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         for block in self.whole.blocks(rows, range(self.whole.shape[1]), step, tally):
             yield block[:, self.kept[as_slice(columns)]]
@@ -77,9 +80,10 @@ def read_loom(root: Node, node: Node, reading: Reading) -> Input:
         return opened
     genes = root.get("row_attrs/Gene") or root.get("row_attrs/var_names")
     cells = root.get("col_attrs/CellID") or root.get("col_attrs/obs_names")
+    size = opened.features.shape
     # loom has no booleans, so a flag is a column of zeros and ones.
     annotations = (
-        one for one in root["row_attrs"].children() if one.shape and one.dtype.kind in "biu"
+        one for one in root["row_attrs"].children() if one.shape == size and one.dtype.kind in "biu"
     )
     values = {one.key.rpartition("/")[2]: one.read() for one in annotations}
     flags = {name: one == 1 for name, one in values.items() if np.isin(one, (0, 1)).all()}

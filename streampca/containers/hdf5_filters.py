@@ -1,0 +1,91 @@
+"""HDF5's filters: loading their plugins, and vetting the chunks that h5py is to decode.
+
+HDF5 lets a chunk inflate without limit, and reads past the end of one that comes out short.
+"""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+import h5py
+
+from streampca.arrays import Box
+from streampca.containers import bounds
+from streampca.errors import InputError
+
+SHUFFLE, CHECKSUM = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
+COMPRESSORS = {h5py.h5z.FILTER_DEFLATE: "zlib", 307: "bz2", 32001: "blosc", 32015: "zstd"}
+_LZ4, _BITSHUFFLE = 32004, 32008
+
+
+def _filters(dataset: h5py.Dataset) -> list[tuple[Any, ...]]:
+    """Each filter's number, flags, options and name."""
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(index) for index in range(properties.get_nfilters())]
+
+
+def load_filters(dataset: h5py.Dataset, place: object) -> list[int]:
+    """The numbers of a dataset's filters, once each is known to be at hand."""
+    filters = _filters(dataset)
+    if dataset.is_virtual or not all(h5py.h5z.filter_avail(entry[0]) for entry in filters):
+        import hdf5plugin  # noqa: F401  (importing registers its filters)
+    for number, _, _, name in filters:
+        if not h5py.h5z.filter_avail(number):
+            raise InputError(
+                f"{place}: it needs HDF5 filter {number} ({name.decode(errors='replace')}), which "
+                "is not installed. Put the filter's plugin on HDF5_PLUGIN_PATH."
+            )
+    return [entry[0] for entry in filters]
+
+
+class Vetting:
+    """Checks the size that each chunk of a dataset decodes to, as far as its filters are known."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        self.id, self.chunks, self.filters = dataset.id, dataset.chunks, _filters(dataset)
+        self.least = prod(self.chunks) * dataset.id.get_type().get_size()
+        self.most = bounds.most_bytes(self.chunks, dataset.dtype)
+
+    def box(self, box: Box) -> int:
+        """Check the chunks under a box, and count the absent ones that begin inside it."""
+        sides = zip(box, self.chunks, strict=True)
+        corners = (range(side.start // size * size, side.stop, size) for side, size in sides)
+        return sum(
+            all(at >= side.start for at, side in zip(corner, box, strict=True))
+            for corner in product(*corners)
+            if not self._chunk(corner)
+        )
+
+    def everything(self) -> None:
+        corners: list[tuple[int, ...]] = []
+        self.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
+        for corner in corners:
+            self._chunk(corner)
+
+    def _chunk(self, corner: tuple[int, ...]) -> bool:
+        """Whether the chunk was ever written."""
+        try:
+            mask, data = self.id.read_direct_chunk(corner)
+        except (RuntimeError, OSError, MemoryError):
+            # Where this is damage and not absence, the read that follows says so.
+            return False
+        bounds.check_size(len(data), self.most)
+        applied = [entry for at, entry in enumerate(self.filters) if not mask >> at & 1]
+        size = self._decoded_size(data, applied)
+        if size is not None and not self.least <= size <= self.most:
+            raise ValueError(f"the chunk at {corner} does not inflate to its {self.least:,} bytes")
+        return True
+
+    def _decoded_size(self, data: bytes, filters: list[tuple[Any, ...]]) -> int | None:
+        while filters:
+            number, _, options, _ = filters.pop()
+            if number in COMPRESSORS:
+                data = bounds.inflated(COMPRESSORS[number], data, self.most)
+            elif number == CHECKSUM:
+                data = data[:-4]
+            elif number == _LZ4 or (number == _BITSHUFFLE and any(options[4:5])):
+                bounds.check_size(size := int.from_bytes(data[:8], "big"), self.most)
+                return None if filters else size
+            elif number != SHUFFLE or any(entry[0] != CHECKSUM for entry in filters):
+                return None
+        return len(data)
