@@ -4,16 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from streampca.arrays import Array, Box, copy_into
+from streampca.arrays import MIB, Array, Box, copy_into
+from streampca.errors import size_text
 from streampca.locations import Location
 
 #: Fills an array, of any strides and in native byte order, with the values in a box.
 Reader: TypeAlias = Callable[[Box, Array], None]
 ALL = slice(None)
+# A chunk past this size must not be larger than its whole array too.
+_LARGEST_CHUNK = 512 * MIB
 
 
 @dataclass
@@ -31,6 +35,11 @@ class StoredArray(ABC):
     dtype: np.dtype
     #: The unit that is decoded whole: all ones where any single value can be read.
     chunks: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        size = prod(self.chunks) * self.dtype.itemsize
+        if size > _LARGEST_CHUNK and prod(self.chunks) > prod(self.shape):
+            raise ValueError(f"it declares chunks of {size_text(size)} for a shape {self.shape}")
 
     @abstractmethod
     def open(self, tally: Tally) -> AbstractContextManager[Reader]: ...
@@ -153,7 +162,8 @@ def plain_attribute(value: Any) -> Any:
 
 
 def netcdf_default_fill(dtype: np.dtype) -> Any:
-    """What NetCDF stores where nothing was written."""
-    fills = {"i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": 1 - 2**31, "u4": 2**32 - 1}
+    """What NetCDF stores where nothing was written. In bytes, it is a value like any other."""
+    fills: dict[str, Any] = {"i2": -32767, "u2": 65535, "i4": 1 - 2**31, "u4": 2**32 - 1}
     fills |= {"i8": 2 - 2**63, "u8": 2**64 - 2}
-    return 9.969209968386869e36 if dtype.str[1:] in ("f4", "f8") else fills.get(dtype.str[1:])
+    fills |= dict.fromkeys(("f4", "f8"), 9.969209968386869e36)
+    return fills.get(dtype.str[1:])

@@ -46,7 +46,7 @@ def inflated(name: str, data: Any, most: int) -> Any:
         return _streamed(_STREAMS[name], data, most)
     import numcodecs
 
-    check_size(_declared_size(name, data), most)
+    check_size(declared_size(name, data), most)
     return numcodecs.get_codec({"id": name}).decode(data)
 
 
@@ -62,17 +62,14 @@ def _streamed(start: Callable[[], Any], data: Any, most: int) -> bytes:
     return b"".join(parts)
 
 
-def _declared_size(name: str, data: memoryview) -> int:
-    if name == "blosc":
-        check_blosc(data)
-        return _number(data, 4, 4)
-    return _number(data, 0, 4) if name == "lz4" else _zstd_size(data)
-
-
-def check_blosc(data: Any) -> None:
-    """Blosc trusts the length in its header, and would read past the end of a cut chunk."""
-    if len(data) < 16 or _number(data, 12, 4) != len(data):
+def declared_size(name: str, data: memoryview) -> int:
+    """The most that a "zstd", "blosc" or "lz4" chunk inflates to, by its own headers."""
+    if name == "zstd":
+        return _zstd_size(data)
+    # Blosc trusts the length in its header, and would read past the end of a cut chunk.
+    if name == "blosc" and _number(data, 12, 4) != len(data):
         raise ValueError("a Blosc chunk is not as long as its header says")
+    return _number(data, 4 if name == "blosc" else 0, 4)
 
 
 def _zstd_size(data: memoryview) -> int:

@@ -7,13 +7,10 @@ import deflate
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.bounds import check_blosc
+from streampca.containers.bounds import declared_size
 
 #: Decodes bytes into a byte array, which they must fill exactly.
 Decoder: TypeAlias = Callable[[Any, Array], None]
-
-# numcodecs refuses a target that is too small, but leaves the end of a larger one as it was.
-_UNWRITTEN = np.frombuffer(bytes.fromhex("9d3f6be1c47a0852f1d6297eb5408ca3"), np.uint8)
 
 
 def copy_bytes(data: Any, out: Array) -> None:
@@ -47,13 +44,10 @@ def _inflater(inflate: Callable[[Any, int], Any]) -> Decoder:
 
 def _bounded(codec: Any) -> Decoder:
     def decode(data: Any, out: Array) -> None:
-        if codec.codec_id == "blosc":
-            check_blosc(data)
-        end = out[-len(_UNWRITTEN) :]
-        end[:] = _UNWRITTEN[: len(end)]
-        codec.decode(data, out)
-        if end.tobytes() == _UNWRITTEN.tobytes():
+        # numcodecs refuses a target that is too small, but leaves a larger one partly unwritten.
+        if declared_size(codec.codec_id, memoryview(data)) < len(out):
             raise ValueError(f"a chunk does not inflate to its {len(out):,} bytes")
+        codec.decode(data, out)
 
     return decode
 

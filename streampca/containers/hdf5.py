@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import h5py
+import numpy as np
 
-from streampca.arrays import MIB, Array
+from streampca.arrays import MIB, Array, Box, as_slice, box_shape
 from streampca.containers.base import ALL, Node, StoredArray, netcdf_default_fill, plain_attribute
 from streampca.containers.bounds import check_loadable
 from streampca.containers.hdf5_filters import Vetting, load_filters
@@ -31,8 +32,15 @@ def open_file(location: Location) -> Iterator[h5py.File]:
             file = _open_local(location.path)
         stack.enter_context(file)
         if file.mode != "r":  # This process has it open for writing too.
-            file.flush()
+            _flush(file)
         yield file
+
+
+def _flush(file: h5py.File) -> None:
+    # Flushing the file alone leaves out the chunks that another handle's datasets have cached.
+    for dataset in h5py.h5f.get_obj_ids(file.id, h5py.h5f.OBJ_DATASET):
+        dataset.flush()
+    file.flush()
 
 
 def _open_local(path: str) -> h5py.File:
@@ -101,7 +109,11 @@ class HDF5Node(Node):
     def attribute(self, name: str, default: Any = None) -> Any:
         if not h5py.h5a.exists(self.handle.id, name.encode()):
             return default
-        value = self.handle.attrs[name]
+        stored = self.handle.attrs.get_id(name)
+        if stored.shape == () and has_bit_fields(stored.get_type()):
+            stored.read(value := np.empty((), stored.dtype), stored.get_type())
+        else:
+            value = self.handle.attrs[name]
         return default if isinstance(value, h5py.Empty) else plain_attribute(value)
 
     def get(self, key: str) -> Node | None:
@@ -121,10 +133,11 @@ class HDF5Node(Node):
         if not dataset.shape:
             return dataset[()]
         check_loadable(dataset, rows, dataset.id.get_storage_size, self)
+        span = range(len(dataset))[rows]
+        box = (as_slice(span), *(slice(0, size) for size in dataset.shape[1:]))
         if load_filters(dataset, self):
-            first = slice(*rows.indices(len(dataset)))
-            Vetting(dataset).box((first, *(slice(0, size) for size in dataset.shape[1:])))
-        return dataset[rows]
+            Vetting(dataset).box(box)
+        return read_box(dataset, box)
 
     def stored(self) -> StoredArray:
         from streampca.containers.hdf5_arrays import describe
@@ -149,11 +162,23 @@ class HDF5Node(Node):
     @property
     def implied_fill(self) -> Any:
         fill = netcdf_default_fill(self.dtype)
-        # In plain HDF5, a fill value such as 255 is a value like any other.
-        is_netcdf = "_NCProperties" in self.handle.file.attrs
-        if fill is None or not (is_netcdf or self.dims):
-            return None
-        if self.handle.fillvalue == fill:
-            return fill
-        # With filling turned off, NetCDF's default still counts for all types but bytes.
-        return fill if is_netcdf and self.dtype.itemsize > 1 else None
+        # In plain HDF5, a fill value such as 65535 is a value like any other.
+        older = self.dims is not None and fill is not None and self.handle.fillvalue == fill
+        return fill if older or "_NCProperties" in self.handle.file.attrs else None
+
+
+def read_box(dataset: h5py.Dataset, box: Box) -> Array:
+    if not has_bit_fields(stored := dataset.id.get_type()):
+        return dataset[box]
+    values, space = np.empty(box_shape(box), dataset.dtype), dataset.id.get_space()
+    if values.size:
+        space.select_hyperslab(tuple(side.start for side in box), values.shape)
+        dataset.id.read(h5py.h5s.create_simple(values.shape), space, values, stored)
+    return values
+
+
+def has_bit_fields(kind: Any) -> bool:
+    """PyTables stores booleans so. HDF5 cannot convert them, and their bytes need no converting."""
+    # NumPy's array must have room for the bytes as they are stored, and hold no pointers.
+    fits = not kind.dtype.hasobject and kind.dtype.itemsize == kind.get_size()
+    return fits and kind.detect_class(h5py.h5t.BITFIELD)

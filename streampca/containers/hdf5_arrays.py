@@ -19,7 +19,7 @@ from streampca.arrays import Array, Box, as_slice, ceil_div, copy_into
 from streampca.containers import bounds, codecs
 from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
-from streampca.containers.hdf5 import open_file
+from streampca.containers.hdf5 import has_bit_fields, open_file, read_box
 from streampca.containers.hdf5_companions import Companions
 from streampca.containers.hdf5_filters import CHECKSUM, COMPRESSORS, SHUFFLE, Vetting, load_filters
 from streampca.containers.raw import RawArray, read_ranges
@@ -70,15 +70,16 @@ class LibraryDataset(StoredArray):
         with open_file(self.location) as file:
             dataset = file[self.key]
             load_filters(dataset, self.location)
+            converts = not has_bit_fields(dataset.id.get_type())
             vetting = Vetting(dataset) if self.vetted else None
 
             def read(box: Box, out: Array) -> None:
                 if vetting:
                     tally.absent_chunks += vetting.box(box)
-                if out.flags.c_contiguous:
+                if out.flags.c_contiguous and converts:
                     dataset.read_direct(out, box)
                 else:
-                    copy_into(out, dataset[box])
+                    copy_into(out, read_box(dataset, box))
 
             yield read
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
 
 import zarr
@@ -29,6 +30,7 @@ class Guard:
 
     def __init__(self, array: Any) -> None:
         self._most = bounds.most_bytes(array.chunks, array.dtype)
+        self._items = prod(array.chunks)
         #: One item for each chunk: appending to a list is safe on any thread.
         self.decoded: list[None] = []
         metadata = array.metadata
@@ -36,6 +38,8 @@ class Guard:
             metadata = replace(metadata, codecs=self._chain(metadata.codecs))
         else:
             filters = [self._bounded(codec) for codec in metadata.filters or ()]
+            if filters and filters[0].codec_id.startswith("vlen"):
+                filters.insert(1, _Step(self._checked_texts))
             last = _Step(self._counting(metadata.compressor and self._bounded(metadata.compressor)))
             metadata = replace(metadata, filters=filters or None, compressor=last)
         self.array = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
@@ -47,6 +51,11 @@ class Guard:
 
         return decode
 
+    def _checked_texts(self, data: Any) -> Any:
+        """The decoder makes room for as many texts as the chunk's first word says."""
+        bounds.check_size(int.from_bytes(bytes(data[:4]), "little"), self._items)
+        return data
+
     def _inflater(self, name: str) -> Any:
         return lambda data: bounds.inflated(name, data, self._most)
 
@@ -55,18 +64,21 @@ class Guard:
         known = codec.codec_id in bounds.COMPRESSORS and not getattr(codec, "filters", None)
         return _Step(self._inflater(codec.codec_id)) if known else codec
 
-    def _chain(self, codecs: Any) -> list[Any]:
-        chain = []
+    def _chain(self, codecs: Any) -> tuple[Any, ...]:
+        chain: list[Any] = []
         for codec in codecs:
             name = codec.to_dict()["name"].removeprefix("numcodecs.")
             if isinstance(codec, ShardingCodec):
                 chain.append(replace(codec, codecs=self._chain(codec.codecs)))
             elif name in bounds.COMPRESSORS:
                 chain.append(_BytesStep(self._inflater(name)))
+            elif name.startswith("vlen"):
+                chain += [codec, _BytesStep(self._checked_texts, in_thread=False)]
             else:
                 chain.append(codec)
-        sharded = any(isinstance(codec, ShardingCodec) for codec in chain)
-        return chain if sharded else [*chain, _BytesStep(self._counting(), in_thread=False)]
+        if not any(isinstance(codec, ShardingCodec) for codec in chain):
+            chain.append(_BytesStep(self._counting(), in_thread=False))
+        return tuple(chain)
 
 
 class _Step(Codec):

@@ -150,11 +150,11 @@ def open_file(location: Location, reading: Reading) -> Input:
 def _open_file(location: Location, reading: Reading) -> Input:
     # Stamped first, so that a change from here on cannot go unseen.
     stamp, kind = location.stamp(), format_of(location)
+    flushed = False
     if open_tree := tree_opener(kind):
         with open_tree(location) as root:
-            # Opening flushes a file that this process is writing.
-            stamp = location.stamp() if root.is_being_written else stamp
             opened, key = read_tree(root, reading)
+            flushed = root.is_being_written  # Opening it has then changed its stamp.
     elif kind == "parquet":
         from streampca.sources.parquet import open_parquet
 
@@ -162,5 +162,6 @@ def _open_file(location: Location, reading: Reading) -> Input:
     else:
         opened, key = plain_input(str(location), open_npy(location), reading), ""
     companions = tuple(dict.fromkeys(opened.matrix.companions))
-    stamp = stamp_of(location, companions) if companions else stamp
+    if companions or flushed:
+        stamp = stamp_of(location, companions)
     return replace(opened, origin=Origin(location, key, stamp, companions, reading.key is None))

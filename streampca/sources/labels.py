@@ -86,14 +86,14 @@ def plain_values(values: Any) -> Array:
     array = np.asarray(values)
     if array.dtype.kind not in "SUTO":
         return array
-    items = array.ravel().tolist()
-    texts = [
-        item.decode(errors="replace") if isinstance(item, bytes) else _text(item) for item in items
-    ]
-    return np.array(texts, object).reshape(array.shape)
+    return np.array(list(map(_text, array.ravel().tolist())), object).reshape(array.shape)
 
 
 def _text(item: Any) -> str:
+    if isinstance(item, bytes):
+        item = item.decode(errors="replace")
+    if isinstance(item, str):
+        return str(item).replace("\0", "\ufffd")  # HDF5's text cannot hold a NUL.
     absent = item is None or (isinstance(item, float) and item != item)
     # pandas' own nulls are known by name, so that pandas need not be imported.
     return "" if absent or type(item).__name__ in ("NAType", "NaTType") else str(item)

@@ -70,8 +70,8 @@ def as_source(data: Any, reading: Reading) -> Source:
 
 def _reconsidered(source: Source, reading: Reading) -> Source:
     """A source was opened before it met the weights, or the model, that it is used with."""
-    names = source.features.names
-    has_weights = bool(reading.weight_key) and names is not None and reading.weight_key in names
+    # The weights may be a column that was taken for a feature.
+    has_weights = bool(reading.weight_key) and reading.weight_key not in source.first.labels
     if source.request and (has_weights or reading.habit.width not in (None, source.shape[1])):
         data, own = source.request
         later = {name: getattr(reading, name) for name in ("habit", "weight_key", "alone")}

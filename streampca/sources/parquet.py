@@ -43,7 +43,7 @@ def open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
         if key:
             matrix = _list_matrix(file, location, groups, key, reading.habit.width)
         else:
-            matrix = _column_matrix(fields, location, groups)
+            matrix = _column_matrix(fields, location, groups, reading.habit.width)
         labels = _column_labels(file, matrix)
     labels |= {name: label for name, label in partitions.items() if name not in labels}
     written = (schema.metadata or {}).get(b"streampca")
@@ -56,8 +56,13 @@ def open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
     ), key
 
 
-def _column_matrix(fields: list[Any], location: Location, groups: UnevenBands) -> "ParquetMatrix":
+def _column_matrix(
+    fields: list[Any], location: Location, groups: UnevenBands, expected_width: int | None
+) -> "ParquetMatrix":
     numeric = [field for field in fields if _is_number(field.type)]
+    # A column of nothing but nulls may have no type. Earlier files show whether it is a feature.
+    with_blanks = [one for one in fields if _is_number(one.type) or pa.types.is_null(one.type)]
+    numeric = with_blanks if len(with_blanks) == expected_width else numeric
     if not numeric:
         names = listing(field.name for field in fields)
         raise InputError(f"{location}: none of its columns is numeric: {names}.")
@@ -101,7 +106,8 @@ def _is_number(kind: Any) -> bool:
 
 
 def _numpy_type(kind: Any) -> np.dtype:
-    return np.dtype(float if pa.types.is_decimal(kind) else kind.to_pandas_dtype())
+    as_float = pa.types.is_decimal(kind) or pa.types.is_null(kind)
+    return np.dtype(float if as_float else kind.to_pandas_dtype())
 
 
 def _list_column(fields: list[Any], reading: Reading, location: Location) -> str:

@@ -68,10 +68,17 @@ def choose(root: Node, convention: Convention, reading: Reading) -> Node:
         return candidates[0]
     if candidates:
         raise InputError(f"{root}: several arrays could be the data. {_offer(candidates)}")
+    _open_members(root)
     raise InputError(
         f"{root}: it has no array of real numbers with two or more dimensions. "
         + _offer(list(plain.leaves(root)))
     )
+
+
+def _open_members(group: Node) -> None:
+    """Listings skip a member that cannot be opened. Where nothing else is there, say why."""
+    for member in filter(None, map(group.get, group.names())):
+        _open_members(member)
 
 
 def _offer(nodes: list[Node]) -> str:

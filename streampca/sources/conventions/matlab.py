@@ -1,7 +1,5 @@
 """MATLAB 7.3 files. Shapes and axes are MATLAB's own, which HDF5 shows reversed."""
 
-from math import prod
-
 from streampca.containers.base import Node, Reversed
 from streampca.errors import InputError
 from streampca.sources.conventions import plain
@@ -25,7 +23,7 @@ def _is_numeric(node: Node) -> bool:
 def candidates(root: Node) -> list[Node]:
     """MATLAB gives scalars and vectors two dimensions too, but they are not matrices."""
     found = [node for node in plain.matrices(root) if node.key[:1] != "#" and _is_numeric(node)]
-    return [node for node in found if not node.shape or prod(node.shape) > max(node.shape)]
+    return [node for node in found if not node.shape or sum(size != 1 for size in node.shape) > 1]
 
 
 def read(root: Node, node: Node, reading: Reading) -> Input:

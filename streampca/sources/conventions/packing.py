@@ -49,7 +49,7 @@ def packing_of(node: Node) -> Packing | None:
     def stored(value: Any, exactly: bool = False) -> list[Any]:
         return list(_as_stored(value, signed, exactly).view(dtype))
 
-    fill = node.attribute("_FillValue", None if unsigned else node.implied_fill)
+    fill = node.attribute("_FillValue", node.implied_fill)
     missing = [
         value for value in stored(fill) + stored(node.attribute("missing_value")) if value == value
     ]
