@@ -38,7 +38,11 @@ def batches(path, rows):
 
         for batch in pq.ParquetFile(path).iter_batches(rows):
             lists = batch.schema.names == ["X"]
-            yield batch[0].flatten().to_numpy().reshape(len(batch), -1) if lists else np.asarray(batch.to_tensor())
+            yield (
+                batch[0].flatten().to_numpy().reshape(len(batch), -1)
+                if lists
+                else np.asarray(batch.to_tensor())
+            )
         return
     with opened(path) as array:
         rows = _whole_chunks(array, rows)
@@ -81,7 +85,11 @@ def streampca_update(path, k):
 def in_memory(path, k):
     from sklearn.decomposition import PCA
 
-    whole = np.concatenate(list(batches(path, 2**16))) if path.endswith(".parquet") else next(batches(path, 2**40))
+    whole = (
+        np.concatenate(list(batches(path, 2**16)))
+        if path.endswith(".parquet")
+        else next(batches(path, 2**40))
+    )
     return PCA(k, copy=False, random_state=0).fit(whole).explained_variance_
 
 
@@ -141,7 +149,9 @@ def _score_error(pca, path, out):
     """The worst error in the last scores, in standard deviations."""
     with opened(path) as rows, h5py.File(out) as file:
         true = (rows[-64:].astype(float) - pca.mean_) @ pca.components_.T.astype(float)
-        return {"error": (np.abs(file["scores"][-64:] - true) / np.sqrt(pca.explained_variance_)).max()}
+        return {
+            "error": (np.abs(file["scores"][-64:] - true) / np.sqrt(pca.explained_variance_)).max()
+        }
 
 
 def streampca_project(path, k):

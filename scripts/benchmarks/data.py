@@ -33,7 +33,9 @@ class Dense:
             count = min(step, self.rows - start)
             block = random.standard_normal((count, rank), np.float32) @ axes
             if self.columns > rank:
-                block += random.random(block.shape, np.float32) * np.float32(0.1 * rank ** (-self.decay / 2))
+                block += random.random(block.shape, np.float32) * np.float32(
+                    0.1 * rank ** (-self.decay / 2)
+                )
             block = (block * gain + 128).clip(0, 255) if self.dtype[0] in "iu" else block + 5
             if self.gaps:
                 block[random.random(block.shape, np.float32) < self.gaps] = np.nan
@@ -63,8 +65,12 @@ class Sparse:
         rates = (rates * self.fill / rates.mean()).astype(np.float32)
         frequencies, step = np.arange(1, 201) ** -0.38, max(1, 2**23 // self.columns)
         for start in range(0, self.rows, step):
-            types = random.choice(200, min(step, self.rows - start), p=frequencies / frequencies.sum())
-            block = sparse.csr_array(random.random((len(types), self.columns), np.float32) < rates[types])
+            types = random.choice(
+                200, min(step, self.rows - start), p=frequencies / frequencies.sum()
+            )
+            block = sparse.csr_array(
+                random.random((len(types), self.columns), np.float32) < rates[types]
+            )
             counts = np.log1p(random.geometric(0.6, block.nnz), dtype=np.float32)
             yield start, sparse.csr_array((counts, block.indices, block.indptr), block.shape)
 
@@ -114,7 +120,9 @@ def _write_netcdf(data, path, grid=None, format="NETCDF4", **options):
     import netCDF4
 
     with netCDF4.Dataset(path, "w", format=format) as file:
-        sizes = dict(zip(("time", "lat", "lon"), (data.rows, *(grid or (1, data.columns))), strict=True))
+        sizes = dict(
+            zip(("time", "lat", "lon"), (data.rows, *(grid or (1, data.columns))), strict=True)
+        )
         for name, size in sizes.items():
             file.createDimension(name, size)
             file.createVariable(name, "f8", (name,))[:] = np.arange(size)

@@ -54,19 +54,28 @@ NINE = {
     "gzip": Workload("gzip.h5", TABLE, 2.3, storage={"shuffle": True, "compression": "gzip"}),
     "zarr": Workload("table.zarr", TABLE, 1.8),
     "embeddings": Workload("embeddings.h5", Dense(330_000, 768), 1.6),
-    "broad": Workload("broad.h5", Dense(60_000, 4096), 3, ("scanpy", "sklearnex", "dask_ml", "in_memory")),
+    "broad": Workload(
+        "broad.h5", Dense(60_000, 4096), 3, ("scanpy", "sklearnex", "dask_ml", "in_memory")
+    ),
     "sparse": Workload("sparse.h5ad", Sparse(400_000, 2000, 0.066), 3.5, ("scanpy", "in_memory")),
     "wide": Workload("wide.h5", Dense(2000, 120_000), 6, ("xeofs", "dask_ml", "in_memory")),
     "project": Workload("table.h5", TABLE, 2, ("loop_project",)),
 }
 MORE = {
-    "float64": Workload("float64.h5", Dense(1_000_000, 256, "f8"), 1.5, ("scanpy", "sklearnex", "in_memory")),
+    "float64": Workload(
+        "float64.h5", Dense(1_000_000, 256, "f8"), 1.5, ("scanpy", "sklearnex", "in_memory")
+    ),
     "netcdf": Workload(
-        "grid.nc", Dense(1500, 64_800), 3, ("xeofs", "in_memory"),
+        "grid.nc",
+        Dense(1500, 64_800),
+        3,
+        ("xeofs", "in_memory"),
         {"grid": (180, 360), "compression": "zlib", "chunksizes": (1, 180, 360)},
     ),
     "parquet": Workload("table.parquet", TABLE, 2, ("sklearnex", "in_memory")),
-    "wide-sparse": Workload("wide-sparse.h5ad", Sparse(200_000, 30_000, 0.03), 2, ("in_memory",), k=50),
+    "wide-sparse": Workload(
+        "wide-sparse.h5ad", Sparse(200_000, 30_000, 0.03), 2, ("in_memory",), k=50
+    ),
 }
 
 
@@ -76,7 +85,10 @@ def _limit_seconds(name, workload, path):
         return None
     small, large = sorted(workload.data.shape)
     operations = large * small * (2 * workload.k if name == "project" else small)
-    return machine.read_seconds(path) * (2 if name == "wide" else 1) + operations / machine.sgemm_rate()
+    return (
+        machine.read_seconds(path) * (2 if name == "wide" else 1)
+        + operations / machine.sgemm_rate()
+    )
 
 
 def _run(name, workload, path, tool):
@@ -85,14 +97,19 @@ def _run(name, workload, path, tool):
     if "failure" in found:
         print(f"| {name} | {TITLES[tool]} | {found['failure']} | | | |", flush=True)
         return None
-    result = found["result"] if isinstance(found["result"], dict) else {"variances": found["result"]}
+    result = (
+        found["result"] if isinstance(found["result"], dict) else {"variances": found["result"]}
+    )
     if "error" not in result:
         true = true_variances(workload.data, path, workload.k)
         result["error"] = np.abs(result["variances"] / true - 1).max()
     peak = f"{found['peak'] / 1e6:,.0f}" if found["peak"] else ""
     note = f"batches of {found['batch']:,}" if found["batch"] else ""
     note = f"{result['passes']} passes" if result.get("passes", 1) > 1 else note
-    print(f"| {name} | {TITLES[tool]} | {found['seconds']:.3g} | {peak} | {result['error']:.0e} | {note} |", flush=True)
+    print(
+        f"| {name} | {TITLES[tool]} | {found['seconds']:.3g} | {peak} | {result['error']:.0e} | {note} |",
+        flush=True,
+    )
     return found["seconds"] if result["error"] < _WRONG else None
 
 
@@ -116,7 +133,9 @@ def main(arguments):
 
 
 def _summarise(rows):
-    print("\n| workload | streampca | fastest streaming peer | speed-up | target | in memory | share of the limit |")
+    print(
+        "\n| workload | streampca | fastest streaming peer | speed-up | target | in memory | share of the limit |"
+    )
     print("|---|---|---|---|---|---|---|")
     for name, (ours, peer, theirs, loaded, limit) in rows.items():
         print(
@@ -125,7 +144,9 @@ def _summarise(rows):
             f"{f'{limit / ours:.0%}' if limit else ''} |"
         )
     if ratios := [row[2] / row[0] for name, row in rows.items() if name in NINE]:
-        print(f"\nGeometric mean over {len(ratios)} of the nine workloads: {geometric_mean(ratios):.2f}×")
+        print(
+            f"\nGeometric mean over {len(ratios)} of the nine workloads: {geometric_mean(ratios):.2f}×"
+        )
 
 
 def _draw(rows, path):

@@ -46,7 +46,9 @@ def read_seconds(path):
 
         with h5py.File(path) as file:
             jobs, size = [], int(np.prod(file["X"].chunks)) * 4
-            file["X"].id.chunk_iter(lambda chunk: jobs.append((path, chunk.byte_offset, chunk.size)))
+            file["X"].id.chunk_iter(
+                lambda chunk: jobs.append((path, chunk.byte_offset, chunk.size))
+            )
         inflate = lambda data: deflate.zlib_decompress(data, size)  # noqa: E731
     else:
         jobs, inflate = [(path, at, 2**19) for at in range(0, os.path.getsize(path), 2**19)], len

@@ -75,7 +75,9 @@ def _measure(name, arguments, batches):
     runs = [trials[batch], *(run(batch) for _ in range(repeats))]
     return {
         "seconds": statistics.median(seconds for seconds, _ in runs),
-        "peak": _peak(Path("/proc/self/status").read_text()) if repeats or len(batches) == 1 else None,
+        "peak": _peak(Path("/proc/self/status").read_text())
+        if repeats or len(batches) == 1
+        else None,
         "batch": batch,
         "result": runs[0][1],
     }

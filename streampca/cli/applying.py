@@ -57,7 +57,8 @@ class Job:
         # A shard must keep clear of the other shards' inputs too.
         target = Target(out, self.overwrite, [home, *export.protected_by(source)])
         source = source.shard(*values.shard_of(self.shard)) if self.shard else source
-        if name == "data" and export.provenance(source.first).get("model_id") == model.id:
+        made_by = export.provenance(source.first.attrs, source.first.name).get("model_id")
+        if name == "data" and made_by == model.id:
             width = export.scores_feed(source).width  # transform -k may have asked for more.
             model = solved_model(home, str(width), run.resources) if width > model.count else model
         projection = export.projection_of(name, source, model, self.dtype)

@@ -9,11 +9,15 @@ from streampca.errors import size_text
 _QUIET_SECONDS = 1.0
 
 
+def _in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
 class Progress:
     """By default it shows only where someone watches, and only once a job has proved long."""
 
     def __init__(self, wanted: bool | None) -> None:
-        watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        watched = _in_notebook() or bool(sys.stderr and sys.stderr.isatty())
         self._enabled = watched if wanted is None else wanted
         self._show_at = time.monotonic() + (0 if wanted else _QUIET_SECONDS)
         self._bar: Any = None
@@ -48,7 +52,8 @@ class Progress:
         from rich import progress
         from rich.console import Console
 
-        console = Console(stderr=True)
+        # A notebook redraws a line of text as a terminal does. Rich's own way needs ipywidgets.
+        console = Console(stderr=True, force_jupyter=False, force_terminal=_in_notebook() or None)
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             "{task.description}",
@@ -58,7 +63,9 @@ class Progress:
             progress.TimeRemainingColumn(),
             "left",
             console=console,
-            transient=console.is_terminal or console.is_jupyter,
+            transient=console.is_terminal and not _in_notebook(),
+            redirect_stdout=False,
+            redirect_stderr=False,
         )
         self._task = self._bar.add_task("", rate="")
         self._bar.start()
