@@ -39,7 +39,8 @@ class Case:
     def __str__(self):
         options = {name: str(value)[:20] for name, value in self.options.items()}
         weighted = "" if self.sample_weight is None else "weighted "
-        return f"seed {self.seed}: {weighted}{self.X.shape} {self.X.dtype} {self.form} {self.traits} {options}"
+        data = f"{weighted}{self.X.shape} {self.X.dtype} {self.form}"
+        return f"seed {self.seed}: {data} {self.traits} {options}"
 
 
 def _pick(random, choices):

@@ -6,7 +6,7 @@ import h5py
 import psutil
 
 from benchmarks.data import Dense
-from benchmarks.measure import command, timed
+from benchmarks.measure import command, print_head, print_row, timed
 
 
 def _write(path, size):
@@ -42,25 +42,17 @@ def main(arguments):
     try:
         rows = _write(path, int(max(30e9, 1.2 * psutil.virtual_memory().total)))
         size = path.stat().st_size / 1e9
-        print(
-            f"| {size:.1f} GB | cold | plain read | cached | share of the slower | peak |\n|---|---|---|---|---|---|"
-        )
+        print_head(f"{size:.1f} GB", "cold", "plain read", "cached", "share of the slower", "peak")
         for name, job in jobs.items():
-            cached = (
-                size
-                / 4
-                / min(command(*job, "--rows", f"0:{rows // 4}")[2]["seconds"] for _ in range(3))
-            )
+            quarter = [*job, "--rows", f"0:{rows // 4}"]
+            cached = size / 4 / min(command(*quarter)[2]["seconds"] for _ in range(3))
             _forget(path)
             plain = size / timed(lambda: _read(path))[0]
             _forget(path)
             _, peak, summary = command(*job)
             cold = size / summary["seconds"]
-            rates = " | ".join(f"{rate:.2f} GB/s" for rate in (cold, plain, cached))
-            print(
-                f"| {name} | {rates} | {cold / min(plain, cached):.0%} | {peak / 1e6:.0f} MB |",
-                flush=True,
-            )
+            rates = (f"{rate:.2f} GB/s" for rate in (cold, plain, cached))
+            print_row(name, *rates, f"{cold / min(plain, cached):.0%}", f"{peak / 1e6:.0f} MB")
     finally:
         for file in (path, model, scores):
             file.unlink(missing_ok=True)

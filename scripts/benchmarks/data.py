@@ -11,7 +11,7 @@ from scipy import linalg, sparse
 
 @dataclass(frozen=True)
 class Dense:
-    """Correlated columns about a mean of 5, whose variances fall as 1/i^decay, over a little noise."""
+    """Correlated columns about a mean of 5. The variances fall as 1/i^decay, over some noise."""
 
     rows: int
     columns: int

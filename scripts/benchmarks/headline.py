@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import machine
 from benchmarks.data import Dense, Sparse, true_variances, write
-from benchmarks.measure import in_own_process
+from benchmarks.measure import in_own_process, print_head, print_row
 
 TITLES = {
     "streampca": "streampca",
@@ -95,7 +95,7 @@ def _run(name, workload, path, tool):
     batches = workload.batches(tool) if tool in workload.peers else (None,)
     found = in_own_process(tool, path, workload.k, batches=batches)
     if "failure" in found:
-        print(f"| {name} | {TITLES[tool]} | {found['failure']} | | | |", flush=True)
+        print_row(name, TITLES[tool], found["failure"], "", "", "")
         return None
     result = (
         found["result"] if isinstance(found["result"], dict) else {"variances": found["result"]}
@@ -106,16 +106,13 @@ def _run(name, workload, path, tool):
     peak = f"{found['peak'] / 1e6:,.0f}" if found["peak"] else ""
     note = f"batches of {found['batch']:,}" if found["batch"] else ""
     note = f"{result['passes']} passes" if result.get("passes", 1) > 1 else note
-    print(
-        f"| {name} | {TITLES[tool]} | {found['seconds']:.3g} | {peak} | {result['error']:.0e} | {note} |",
-        flush=True,
-    )
+    print_row(name, TITLES[tool], f"{found['seconds']:.3g}", peak, f"{result['error']:.0e}", note)
     return found["seconds"] if result["error"] < _WRONG else None
 
 
 def main(arguments):
     rows = {}
-    print("| workload | tool | seconds | peak MB | error | note |\n|---|---|---|---|---|---|")
+    print_head("workload", "tool", "seconds", "peak MB", "error", "note")
     for name in arguments.names or NINE | MORE:
         workload = (NINE | MORE)[name]
         path = workload.path(arguments.data)
@@ -133,20 +130,21 @@ def main(arguments):
 
 
 def _summarise(rows):
-    print(
-        "\n| workload | streampca | fastest streaming peer | speed-up | target | in memory | share of the limit |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    print()
+    titles = "streampca", "fastest streaming peer", "speed-up", "target", "in memory"
+    print_head("workload", *titles, "share of the limit")
     for name, (ours, peer, theirs, loaded, limit) in rows.items():
-        print(
-            f"| {name} | {ours:.2f} s | {TITLES[peer]}, {theirs:.2f} s | {theirs / ours:.1f}× | "
-            f"{(NINE | MORE)[name].target}× | {f'{loaded:.2f} s' if loaded else ''} | "
-            f"{f'{limit / ours:.0%}' if limit else ''} |"
+        print_row(
+            name,
+            f"{ours:.2f} s",
+            f"{TITLES[peer]}, {theirs:.2f} s",
+            f"{theirs / ours:.1f}×",
+            f"{(NINE | MORE)[name].target}×",
+            f"{loaded:.2f} s" if loaded else "",
+            f"{limit / ours:.0%}" if limit else "",
         )
     if ratios := [row[2] / row[0] for name, row in rows.items() if name in NINE]:
-        print(
-            f"\nGeometric mean over {len(ratios)} of the nine workloads: {geometric_mean(ratios):.2f}×"
-        )
+        print(f"\nGeometric mean over {len(ratios)} of the nine: {geometric_mean(ratios):.2f}×")
 
 
 def _draw(rows, path):

@@ -20,8 +20,8 @@ def describe():
     versions = {one.name.replace("_", "-"): one.version for one in distributions()}
     kernels = {pool.get("architecture") for pool in threadpool_info()} - {None}
     return (
-        f"{CPU_COUNT} cores, BLAS kernel {', '.join(kernels)}, sgemm {sgemm_rate() / 1e9:.0f} GFLOP/s; "
-        f"Python {platform.python_version()}, "
+        f"{CPU_COUNT} cores, BLAS kernel {', '.join(kernels)}, "
+        f"sgemm {sgemm_rate() / 1e9:.0f} GFLOP/s; Python {platform.python_version()}, "
         + ", ".join(f"{name} {versions[name]}" for name in _PACKAGES if name in versions)
     )
 

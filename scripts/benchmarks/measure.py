@@ -14,9 +14,18 @@ _LONG_SECONDS = 8
 # A new process starts with its parent's peak in `ru_maxrss`, so it reports its own.
 _REPORT_PEAK = """
 import atexit, sys
-atexit.register(lambda: print(*(l for l in open("/proc/self/status") if "VmHWM" in l), file=sys.stderr))
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
 import streampca.__main__
 """
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_head(*titles):
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
 
 
 def timed(action):

@@ -19,7 +19,8 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import make_server
 logging.disable(logging.INFO)
 app = DomainDispatcherApplication(create_backend_app)
-server = make_server("127.0.0.1", 0, lambda *request: time.sleep(0.02) or app(*request), threaded=True)
+delayed = lambda *request: time.sleep(0.02) or app(*request)
+server = make_server("127.0.0.1", 0, delayed, threaded=True)
 print(server.port, flush=True)
 server.serve_forever()
 """

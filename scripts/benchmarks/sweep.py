@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import baselines, contenders
 from benchmarks.data import Dense
-from benchmarks.measure import command, timed
+from benchmarks.measure import command, print_head, print_row, timed
 from benchmarks.storage import STORES, Stored, slow_s3
 from streampca import StreamingPCA, load
 
@@ -32,6 +32,7 @@ VARIANTS = (
     "preprocess",
     "ill-conditioned",
 )
+_NOTICEABLE_SECONDS = 0.2
 _LOOP = """
 import sys
 from benchmarks import baselines, contenders
@@ -283,43 +284,40 @@ def _case(random, folder, store, variant, number):
     return Case(data, folder, k, options.get(variant, {}), weights, OUTPUTS[number % 6], stored)
 
 
+def _run(seed, number, folder, operation, store, variant):
+    """Print the case. Return our seconds and the alternative's."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    # Transforms are every other case, and must still take turns with all the outputs.
+    turn = number // 2 if operation == "transform" else number
+    case = _case(np.random.default_rng([seed, number]), folder, store, variant, turn)
+    ours, theirs, name = OPERATIONS[operation](case)
+    shutil.rmtree(folder)
+    writes = operation in ("transform", "inverse", "outliers")
+    data = f"{case.data.rows:,} × {case.data.columns:,} {np.dtype(case.data.dtype)}, k = {case.k}"
+    print_row(
+        number,
+        operation + f" to .{case.output}" * writes,
+        store,
+        data + f", {variant}" * (variant != "plain"),
+        f"{ours:.2f} s",
+        f"{name}, {theirs:.2f} s",
+        f"{theirs / ours:.2f}×" + " LOSS" * (ours > max(_NOTICEABLE_SECONDS, theirs)),
+    )
+    return ours, theirs
+
+
 def main(arguments):
     seed = np.random.SeedSequence().entropy % 10**6 if arguments.seed is None else arguments.seed
-    print(
-        f"Seed {seed}\n\n| | operation | storage | data | streampca | alternative | speed-up |\n|---|---|---|---|---|---|---|"
-    )
+    print(f"Seed {seed}\n")
+    print_head("", "operation", "storage", "data", "streampca", "alternative", "speed-up")
     warnings.simplefilter("ignore")
-    folder, ratios, losses = arguments.data.absolute() / "sweep", [], []
     with slow_s3():
-        for number, (operation, store, variant) in enumerate(
-            _schedule(np.random.default_rng(seed))
-        ):
-            if arguments.names and str(number) not in arguments.names:
-                continue
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            case = _case(
-                np.random.default_rng([seed, number]),
-                folder,
-                store,
-                variant,
-                number // 2 if operation == "transform" else number,
-            )
-            ours, theirs, name = OPERATIONS[operation](case)
-            title = (
-                f"{operation} to .{case.output}"
-                if operation in ("transform", "inverse", "outliers")
-                else operation
-            )
-            data = f"{case.data.rows:,} × {case.data.columns:,} {np.dtype(case.data.dtype)}, k = {case.k}"
-            data += "" if variant == "plain" else f", {variant}"
-            ratios.append(theirs / ours)
-            losses += [number] * (ours > max(0.2, theirs))
-            print(
-                f"| {number} | {title} | {store} | {data} | {ours:.2f} s | {name}, {theirs:.2f} s | {theirs / ours:.2f}×{' LOSS' * (number in losses)} |",
-                flush=True,
-            )
-    shutil.rmtree(folder)
-    print(
-        f"\n{len(ratios)} cases, geometric mean {geometric_mean(ratios):.2f}×. Slower, and over 0.2 s: {losses or 'none'}"
-    )
+        times = [
+            _run(seed, number, arguments.data.absolute() / "sweep", *case)
+            for number, case in enumerate(_schedule(np.random.default_rng(seed)))
+            if not arguments.names or str(number) in arguments.names
+        ]
+    mean = geometric_mean(theirs / ours for ours, theirs in times)
+    losses = sum(ours > max(_NOTICEABLE_SECONDS, theirs) for ours, theirs in times)
+    print(f"\n{len(times)} cases, geometric mean {mean:.2f}×, {losses} lost")

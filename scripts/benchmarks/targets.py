@@ -12,7 +12,7 @@ from sklearn.decomposition import PCA, IncrementalPCA
 
 from benchmarks.data import Dense, write
 from benchmarks.headline import MORE, NINE, TABLE
-from benchmarks.measure import best_seconds, command, in_own_process
+from benchmarks.measure import best_seconds, command, in_own_process, print_head, print_row
 from streampca import StreamingPCA
 
 
@@ -192,11 +192,8 @@ CASES = (
 
 
 def main(arguments):
-    print("| case | measured | target |\n|---|---|---|")
+    print_head("case", "measured", "target")
     for case in CASES:
-        for row in (
-            case(arguments.data.absolute())
-            if case.__name__ in (arguments.names or [case.__name__])
-            else ()
-        ):
-            print(f"| {' | '.join(row)} |", flush=True)
+        if not arguments.names or case.__name__ in arguments.names:
+            for row in case(arguments.data.absolute()):
+                print_row(*row)
