@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--seed", type=int, help="of the sweep; default: a new one each time")
     parser.add_argument("--quick", action="store_true", help="leave out the slow peers")
     parser.add_argument("--chart", type=Path, help="draw the headline figures into this file")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     arguments.data.mkdir(exist_ok=True)
     print(import_module("benchmarks.machine").describe(), end="\n\n", flush=True)
     import_module(f"benchmarks.{arguments.suite}").main(arguments)

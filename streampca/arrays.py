@@ -14,7 +14,7 @@ Block: TypeAlias = Any
 Box: TypeAlias = tuple[slice, ...]
 
 MIB = 2**20
-_CACHE_LINE = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2 * MIB
 
 
 def is_sparse(block: Block) -> bool:
@@ -26,10 +26,14 @@ def is_real(dtype: np.dtype) -> bool:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An empty array that starts on a cache line, which wide vector loads need to run at speed."""
+    """An empty array that starts on a cache line, which wide vector loads need to run at speed.
+
+    A large one lies on whole huge pages, and so takes a few page faults in place of thousands.
+    """
     size = prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % _CACHE_LINE
+    unit = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else _CACHE_LINE
+    raw = np.empty((ceil_div(size, unit) + 1) * unit, np.uint8)
+    start = -raw.ctypes.data % unit
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

@@ -12,7 +12,7 @@ from streampca.model import Model
 from streampca.moments.centring import Centred, Centring
 from streampca.moments.float32 import ROUNDOFF
 from streampca.moments.preprocess import INVERSES
-from streampca.moments.rows import Workspace, subtract
+from streampca.moments.rows import Workspace, subtract, times
 
 # A float32 score is off by at most about this many roundings of its row's norm.
 _ROUNDINGS = 48
@@ -119,16 +119,17 @@ class Scores(_OnData):
         with np.errstate(invalid="ignore", over="ignore"):
             mean, lost, loadings, weights = self._narrow
             centred = subtract(block, mean, buffers.narrow(block.shape))
-            scores = np.matmul(centred, loadings, out=out if out.dtype == np.float32 else None)
+            scores = times(centred, loadings, out if out.dtype == np.float32 else None)
             if self.is_scaled or centred.shape[1] < 64:
                 norms = np.square(centred, out=centred) @ weights
             else:
                 norms = np.vecdot(centred, centred)
-        far = np.flatnonzero(~(norms <= self.safe_norm**2))
-        if len(far) > len(block) // 4 or not np.isfinite(block[far]).all():
-            return False
-        subtract(scores, lost, scores)
-        if len(far):
+        if np.abs(lost).max() > self.safe_norm * ROUNDOFF:
+            subtract(scores, lost, scores)
+        if not norms.max() <= self.safe_norm**2:
+            far = np.flatnonzero(~(norms <= self.safe_norm**2))
+            if len(far) > len(block) // 4 or not np.isfinite(block[far]).all():
+                return False
             scores[far] = (block[far] - self.centring.origin) @ self.loadings
         if scores is not out:
             out[...] = scores
@@ -187,7 +188,7 @@ class Reconstruction(Operation):
     def __call__(self, block: Block, first_row: int, out: Array, buffers: Buffers) -> None:
         rows = out if out.dtype == np.float64 else buffers.wide(out.shape)
         scores = block.toarray() if is_sparse(block) else block
-        np.matmul(scores.astype(np.float64, copy=False), self.loadings, out=rows)
+        times(scores.astype(np.float64, copy=False), self.loadings, rows)
         subtract(rows, self.negated_mean, rows)
         for step in self.steps:
             INVERSES[step](rows, out=rows)

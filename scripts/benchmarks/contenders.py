@@ -120,10 +120,11 @@ def dask_ml(path, k, rows):
 
 
 def scanpy(path, k, rows):
-    import scanpy as sc
+    """The solver behind `pp.pca`, which would also spend seconds on a name for each row."""
+    from scanpy.preprocessing._pca._dask import PCAEighDask
 
     with _lazy(path, rows) as array:
-        return sc.pp.pca(array, k, svd_solver="covariance_eigh", return_info=True)[3]
+        return PCAEighDask(k).fit(array).explained_variance_
 
 
 def xeofs(path, k, rows):

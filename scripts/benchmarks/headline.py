@@ -107,7 +107,7 @@ def _run(name, workload, path, tool):
     note = f"batches of {found['batch']:,}" if found["batch"] else ""
     note = f"{result['passes']} passes" if result.get("passes", 1) > 1 else note
     print_row(name, TITLES[tool], f"{found['seconds']:.3g}", peak, f"{result['error']:.0e}", note)
-    return found["seconds"] if result["error"] < _WRONG else None
+    return found["seconds"] if result["error"] < _WRONG or tool == "in_memory" else None
 
 
 def main(arguments):

@@ -17,7 +17,7 @@ from streampca.engine.run import Run
 from streampca.engine.runner import Job, Runner, running
 from streampca.ledger import Digest
 from streampca.model import column_factors
-from streampca.moments.float32 import rounding_error
+from streampca.moments.float32 import group_count, rounding_error
 from streampca.moments.summariser import Method, Summariser
 from streampca.moments.summary import Gaps, Moments, merge
 from streampca.recipe import Recipe
@@ -154,8 +154,8 @@ def _float32_looks_safe(moments: Moments, recipe: Recipe, plan: Plan) -> bool:
     values = np.maximum(
         values - noise * ((1 + sqrt(size / moments.rows)) ** 2 - 1), np.minimum(values, noise)
     )
-    blocks = max(1, plan.cuts.source.shape[0] / plan.block_rows)
-    rounding = np.square(1.25 * squares) / blocks
+    groups = max(1, plan.cuts.source.shape[0] / plan.block_rows) * group_count(plan.block_rows)
+    rounding = np.square(1.25 * squares) / groups
     errors = rounding_error(
         values, search.vectors(count), rounding, squares, factors, recipe.settings.scale
     )

@@ -221,10 +221,11 @@ def _plan_covariance(demand: Demand) -> Plan:
     ):
         method = replace(method, rounded=False)
     own += 4 * width**2 * (method.rounded or exact)
+    dense = demand.fill >= DENSE_FILL
     longest = tasks.longest_task(
         source, 0.9 * (budget - base - own - min(5 * sums, budget / 8)), step
     )
-    cuts = Cuts.of(source, longest, least_rows=min(64 * width, 16_384))
+    cuts = Cuts.of(source, longest, least_rows=min(64 * width, 2**14 if dense else 2**16))
     task = own + tasks.reading_bytes(source, cuts.task_rows, step)
     # Besides the running tasks: the total, and a finished half at each level of the merge tree.
     waiting = sums * (1 + log2(min(cuts.wave, max(1, cuts.count))))
@@ -268,7 +269,8 @@ def _product_rows(demand: Demand, exact: bool, room: float) -> int:
         return max(tasks.streaming_rows(demand.source, dense), min(1024, 8 * MIB // width))
     if exact:
         return EXACT_ROWS
-    tall = 2048 if demand.feed.width > 512 else max(1024, 2**18 // width // 64 * 64)
+    value_bytes = demand.source.dtype.itemsize + (4 if demand.may_round else 8)
+    tall = max(2048, min(2**16, 8 * MIB // (value_bytes * width) // 64 * 64))
     affordable = min(room / 4, 512 * MIB if demand.feed.width > 512 else 16 * MIB) / (16 * width)
     return int(max(1, min(tall, max(affordable, min(64, 2 * MIB / width)))))
 

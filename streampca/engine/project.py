@@ -51,10 +51,10 @@ class Mapping:
                 target = out[rows.first - first :][: len(rows)]
                 with np.errstate(over="ignore"):
                     self.operation(rows.values, rows.first, target, buffers)
-                if out.itemsize < 8 and np.isinf(target).any():
-                    raise InputError(
-                        f"{piece.name}: its results overflow {out.dtype}. Choose a wider dtype."
-                    )
+            if out.itemsize < 8 and np.isinf(out[piece.first - first :][: len(piece.rows)]).any():
+                raise InputError(
+                    f"{piece.name}: its results overflow {out.dtype}. Choose a wider dtype."
+                )
         return out, tally.absent_chunks
 
     def deliver(self, deliver: Deliver, pieces: list[Piece]) -> tuple[None, int]:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from math import sqrt
 
 from streampca.arrays import MIB, ceil_div
 from streampca.sources.source import Source
 
 _LEAST_TASK, _MOST_TASK = 4 * MIB, 256 * MIB
-# Enough tasks to keep the cores even, and few enough that their fixed costs do not show.
-_USUAL_TASKS = 32
+# Few enough to stay in cache, and enough that threads seldom meet at the GIL.
+_BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Cuts:
         cls, source: Source, longest: int, least_rows: int = 1, most_rows: float = 2**62
     ) -> "Cuts":
         rows, row_bytes = source.shape[0], row_bytes_of(source)
-        task_bytes = min(max(rows * row_bytes / _USUAL_TASKS, _LEAST_TASK), _MOST_TASK)
+        # More tasks keep the cores even, and longer ones hide their fixed costs: both grow.
+        task_bytes = min(max(sqrt(rows * row_bytes * _LEAST_TASK), _LEAST_TASK), _MOST_TASK)
         task_rows = min(max(task_bytes / row_bytes, least_rows), most_rows)
         count = ceil_div(rows, max(1, min(int(task_rows), longest)))
         # Counts that divide evenly among the usual numbers of cores.
@@ -103,8 +105,8 @@ def longest_task(source: Source, room: float, step: int) -> int:
 
 
 def streaming_rows(source: Source, width: int = 0) -> int:
-    """The rows in a block that passes through once: few enough to stay in cache."""
+    """The rows in a block that passes through once."""
     if is_sparse_source(source):
         return max(16, min(4096, int(8 * MIB / row_bytes_of(source)), 2 * MIB // max(1, width)))
     width = max(width, source.shape[1])
-    return max(1, MIB // (8 * width), min(256, 2 * MIB // width))
+    return max(1, min(2**16, _BLOCK_VALUES // width), min(256, 2 * MIB // width))

@@ -6,7 +6,7 @@ import numpy as np
 
 from streampca.arrays import MIB, Array, Block, is_sparse
 from streampca.moments.blas import add_lower
-from streampca.moments.float32 import EXACT_ROWS, Float32Products
+from streampca.moments.float32 import EXACT_ROWS, Float32Products, Groups
 from streampca.moments.rows import Workspace, column_sums, scattered_rows, subtract
 from streampca.moments.summary import Moments, add_squares, pooled_mean
 
@@ -25,7 +25,8 @@ class Accumulator:
         """Float32 products are used for bytes if `exact_bytes`, and else only given a seed."""
         self._settled = start
         self._rounding = start.rounding.copy()
-        self._groups: list[tuple[Array, Array, float]] = []
+        self._groups: list[Groups] = []
+        self._unsettled = 0
         self._rows = start.rows
         self._work = Workspace(np.float64)
         self._seed, self._exact_bytes = dither_seed, exact_bytes
@@ -44,8 +45,9 @@ class Accumulator:
         if not self._rows:
             self._settled = replace(self._settled, first_row=first_row)
         self._rows += block.shape[0]
-        self._groups.append((*found, block.shape[0] if weights is None else weights.sum()))
-        if len(self._groups) >= min(256, 1 + MIB // block.shape[1]):
+        self._groups.append(found)
+        self._unsettled += len(found.weights)
+        if self._unsettled >= min(256, 1 + MIB // block.shape[1]):
             self._settle()
         return True
 
@@ -53,22 +55,22 @@ class Accumulator:
         self._settle()
         return replace(self._settled, rows=self._rows, rounding=self._rounding)
 
-    def _multiply(self, block: Block, weights: Array | None) -> tuple[Array, Array] | None:
-        """Add the product of the shifted block. Return the shift, and the shifted sums."""
+    def _multiply(self, block: Block, weights: Array | None) -> Groups | None:
+        """Add the product of the shifted block."""
         scatter = self._settled.scatter
         if is_sparse(block):
             if scatter.ndim == 1 or block.nnz < DENSE_FILL * block.shape[0] * block.shape[1]:
                 from streampca.moments.sparse import add_sparse_product
 
-                return add_sparse_product(scatter, block, weights)
+                return _one_group(add_sparse_product(scatter, block, weights), block, weights)
             block = block.toarray()
         if weights is None and self._suits_float32(block):
             self._narrow = self._narrow or Float32Products(len(scatter), self._seed or 0)
             if product := self._narrow(block):
                 add_lower(scatter, product.matrix)
                 self._rounding += product.rounding
-                return product.shift, product.sums
-        return self._multiply_float64(block, weights)
+                return product.groups
+        return _one_group(self._multiply_float64(block, weights), block, weights)
 
     def _suits_float32(self, block: Array) -> bool:
         if self._settled.is_diagonal or len(block) < 128:
@@ -81,7 +83,7 @@ class Accumulator:
         work = self._work(block.shape)
         if weights is None:
             shift = typical_row(block)
-            sums = column_sums(subtract(block, shift, work))
+            sums = column_sums(subtract(block, shift, work))[0]
         else:
             # A few rows may hold nearly all the weight, so no sample will do.
             anchor = block[weights.argmax()].astype(np.float64)
@@ -98,10 +100,8 @@ class Accumulator:
         if not self._groups:
             return
         settled = self._settled
-        shifts, sums, weights = (
-            np.array(part, np.float64) for part in zip(*self._groups, strict=True)
-        )
-        self._groups.clear()
+        shifts, sums, weights = map(np.concatenate, zip(*self._groups, strict=True))
+        self._groups, self._unsettled = [], 0
         weights = np.append(weights, settled.weight)[:, np.newaxis]
         with np.errstate(invalid="ignore", over="ignore"):
             drifts = sums / weights[:-1]
@@ -111,6 +111,13 @@ class Accumulator:
             add_squares(settled.scatter, drifts * np.sqrt(weights[:-1]), factor=-1)
             add_squares(settled.scatter, distances * np.sqrt(weights))
         self._settled = replace(settled, origin=origin, offset=offset, weight=float(weights.sum()))
+
+
+def _one_group(
+    found: tuple[Array, Array] | None, block: Block, weights: Array | None
+) -> Groups | None:
+    weight = block.shape[0] if weights is None else weights.sum()
+    return found and Groups(found[0][np.newaxis], found[1][np.newaxis], np.full(1, float(weight)))
 
 
 def typical_row(block: Array) -> Array:

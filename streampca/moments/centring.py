@@ -6,7 +6,7 @@ import numpy as np
 
 from streampca.arrays import Array, Block, is_sparse
 from streampca.moments.blas import strips
-from streampca.moments.rows import Workspace, subtract
+from streampca.moments.rows import Workspace, subtract, times
 from streampca.moments.summary import BadValue, Moments
 
 
@@ -25,7 +25,7 @@ class Centred:
 
             product = sparse.times(self.values, dense)
         else:
-            product = self.values @ dense
+            product = times(self.values, dense)
         if self.rest.any():
             product -= self.rest @ dense
         if self.left_out is not None:

@@ -1,6 +1,7 @@
 """Products in float32, which take half the time, for the blocks where they can be trusted."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,26 @@ _SURPRISE = 8
 _LEAST_VARIANCE = 1e-24
 
 
+class Groups(NamedTuple):
+    """Sets of rows that share a shift: the shifts, the shifted sums and the weights."""
+
+    shifts: Array
+    sums: Array
+    weights: Array
+
+
 @dataclass(frozen=True)
 class Product:
-    """With w = block − shift: the column sums of w, and the lower triangle of wᵀw."""
-
-    shift: Array
-    sums: Array
+    groups: Groups
+    #: The lower triangle of wᵀw, for the shifted block w.
     matrix: Array
     #: The block's term of `Moments.rounding`.
     rounding: Array | float
+
+
+def group_count(rows: int) -> int:
+    """How many shifts take turns in a block. More of them cost more, and round better."""
+    return 2 ** min(6, (rows // 1000).bit_length())
 
 
 class Float32Products:
@@ -48,38 +60,42 @@ class Float32Products:
         self._patience += 0.25 if product else -1
         return product
 
-    def _multiply(self, block: Array, shift: Array) -> tuple[Array, Array, Array]:
-        shifted = subtract(block, shift, self._work(block.shape))
-        sums = column_sums(shifted)
+    def _multiply(self, block: Array, shifts: Array) -> tuple[Array, Groups, Array]:
+        shifted, period = subtract(block, shifts, self._work(block.shape)), len(shifts)
+        counts = (len(block) - 1 - np.arange(period)) // period + 1.0
+        groups = Groups(shifts, column_sums(shifted, period), counts)
         syrk(shifted, self._matrix, keep=0)
-        return shifted, sums, self._matrix.diagonal().astype(np.float64)
+        return shifted, groups, self._matrix.diagonal().astype(np.float64)
 
     def _exact(self, block: Array) -> Product | None:
         """Whole numbers multiply without rounding while every partial sum is below 2²⁴."""
-        shift = np.rint(block[scattered_rows(len(block), 64)].mean(0, dtype=np.float32))
-        _, sums, squares = self._multiply(block, shift)
-        return Product(shift, sums, self._matrix, 0.0) if squares.max() < 2**24 else None
+        sample = block[scattered_rows(len(block), 64)]
+        shift = np.rint(sample.mean(0, dtype=np.float32, keepdims=True))
+        _, groups, squares = self._multiply(block, shift)
+        return Product(groups, self._matrix, 0.0) if squares.max() < 2**24 else None
 
     def _dithered(self, block: Array) -> Product | None:
-        """A random shift of each column keeps the rounding errors of one block from recurring."""
+        """Random shifts keep the rounding errors of one group of rows from recurring in another."""
         if self._centre is None:
             sample = block[scattered_rows(len(block), 128)].astype(np.float64)
             self._centre = sample[0] + (sample - sample[0]).mean(0)
             self._variance = np.fmax(self._variance, np.square(sample - self._centre).mean(0))
-        variance, count = self._variance, len(block)
-        dither = np.sqrt(variance) * (self._random.random(len(variance)) - 0.5)
-        shift = (self._centre + dither).astype(np.float32)
-        shifted, sums, squares = self._multiply(block, shift)
-        drift = sums / count
-        found = np.fmax(squares / count - drift * drift, 0)
+        variance, count, period = self._variance, len(block), group_count(len(block))
+        dither = np.sqrt(variance) * (self._random.random((period, len(variance))) - 0.5)
+        shifted, groups, squares = self._multiply(block, (self._centre + dither).astype(np.float32))
+        drifts = groups.sums / groups.weights[:, np.newaxis]
+        means = groups.shifts + drifts
+        centre = means[0] + (means - means[0]).mean(0)
+        moved = (np.square(drifts) - np.square(means - centre)).mean(0)
+        found = np.fmax(squares / count - moved, 0)
         # Beside an outlier, small squares are rounded away, and always downwards.
         expected = (squares <= variance * (_SURPRISE * count)).all()
         if not (expected and _cannot_underflow(variance, shifted)):
             learnt = np.where(variance > 0, np.fmin(found, _SURPRISE * variance), found)
             self._centre, self._variance = None, np.nan_to_num(learnt, posinf=0)
             return None
-        self._centre, self._variance = shift + drift, 0.75 * variance + 0.25 * found
-        return Product(shift, sums, self._matrix, squares * squares)
+        self._centre, self._variance = centre, 0.75 * variance + 0.25 * found
+        return Product(groups, self._matrix, squares * squares / period)
 
 
 def _cannot_underflow(variance: Array, shifted: Array) -> bool:
@@ -93,7 +109,7 @@ def rounding_error(
 ) -> Array:
     """An estimate, from above, of what float32 products did to each component's scatter.
 
-    Errors of different blocks are independent, and add as squares. Within a block they can all
+    Errors of different groups are independent, and add as squares. Within a group they can all
     point one way, for up to 256 roundings. The last term is what bias remains.
     """
     loadings, spread = np.square(vectors), np.sqrt(rounding)

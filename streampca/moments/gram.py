@@ -4,19 +4,21 @@ A block holds all the rows of its columns, so it gives their means and scales at
 is taken as its column's mean. Whether that is allowed is judged later, from `GramSums.gaps`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array
+from streampca.arrays import Array, as_slice, steps
 from streampca.moments.accumulator import typical_row
 from streampca.moments.blas import add_lower, syrk
 from streampca.moments.rows import Workspace, subtract
 from streampca.moments.summary import BadValue, Moments
 
 _NO_GAP = np.iinfo(np.int64).max
+_STRIP_VALUES = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,24 +110,34 @@ def gram_sums(standardiser: Standardiser, rounded: bool, blocks: Iterable[Array]
         np.full(rows, _NO_GAP),
     )
     product = np.zeros((rows, rows) if rounded else 0, np.float32)
-    work, narrow, parts, at = Workspace(np.float64), Workspace(np.float32), [], 0
+    work, operand = Workspace(np.float64), Workspace(np.float32 if rounded else np.float64)
+    parts, at = [], 0
     for block in blocks:
-        values, moments, absent = standardiser.measure(block, at, work)
-        if absent is not None and absent.size:
-            gaps += absent.sum(1)
-            columns = first + at + np.flatnonzero(moments.seen)[absent.argmax(1)]
-            first_gap = np.minimum(first_gap, np.where(absent.any(1), columns, _NO_GAP))
-        if (factors := standardiser.factors(moments, at)) is not None:
-            values *= factors
+        standardised, filled = operand(block.shape), 0
+        for strip in _strips_of(block):
+            values, moments, absent = standardiser.measure(strip, at, work)
+            if absent is not None and absent.size:
+                gaps += absent.sum(1)
+                columns = first + at + np.flatnonzero(moments.seen)[absent.argmax(1)]
+                first_gap = np.minimum(first_gap, np.where(absent.any(1), columns, _NO_GAP))
+            if (factors := standardiser.factors(moments, at)) is not None:
+                values *= factors
+            standardised[:, filled : filled + values.shape[1]] = values
+            parts.append(moments)
+            at, filled = at + strip.shape[1], filled + values.shape[1]
+        standardised[:, filled:] = 0
         if rounded:
-            (narrowed := narrow(values.shape))[...] = values
-            syrk(narrowed, product, keep=0, outer=True)
+            syrk(standardised, product, keep=0, outer=True)
             add_lower(matrix, product)
         else:
-            syrk(values, matrix, outer=True)
-        parts.append(moments)
-        at += block.shape[1]
+            syrk(standardised, matrix, outer=True)
     return GramSums(matrix, _side_by_side(parts), first, gaps, first_gap)
+
+
+def _strips_of(block: Array) -> Iterator[Array]:
+    """A few columns at a time, which stay in cache through the steps that standardise them."""
+    step = max(128, _STRIP_VALUES // len(block) // 16 * 16)
+    return (block[:, as_slice(columns)] for columns in steps(range(block.shape[1]), step))
 
 
 def merge_sums(first: GramSums, second: GramSums, consume: bool) -> GramSums:
@@ -151,7 +163,7 @@ def images(
     """`vectors`·X over these columns, and if asked their share of `vectors`·X·Xᵀ."""
     found, products = np.empty((len(vectors), len(moments.origin))), np.zeros_like(vectors)
     work, at, filled = Workspace(np.float64), 0, 0
-    for block in blocks:
+    for block in chain.from_iterable(map(_strips_of, blocks)):
         own = of_columns(moments, slice(at, at + block.shape[1]))
         values = standardiser.centre(block, own, work)
         factors = standardiser.factors(own, at)

@@ -29,28 +29,31 @@ def column_totals(pointers: Array, indices: Array, data: Array, weights: Array, 
 def add_lower_product(
     pointers: Array, indices: Array, data: Array, weights: Array, out: Array
 ) -> None:
-    """Add the lower triangle of XᵀWX, one row of `out` at a time, which stays in cache."""
-    width, count = len(out), len(weights)
-    # Each row of X waits in the list of the next column in which it has a value.
-    first = np.full(width, -1, np.int64)
-    following = np.empty(count, np.int64)
+    """Add the lower triangle of XᵀWX, in bands of `out` that stay in cache as each row visits.
+
+    The upper triangle is scratch space.
+    """
+    # A visit should find about four values to work on.
+    band = min(max(48, 4 * len(out) * len(weights) // max(1, len(data))), 256)
     cursor = pointers[:-1].copy()
-    for row in range(count):
-        if cursor[row] < pointers[row + 1]:
-            following[row] = first[indices[cursor[row]]]
-            first[indices[cursor[row]]] = row
-    for column in range(width):
-        target, row = out[column], first[column]
-        while row >= 0:
-            start, stop = np.uint64(pointers[row]), np.uint64(cursor[row] + 1)
-            factor = weights[row] * data[cursor[row]]
-            for at in range(start, stop):
-                target[indices[at]] += factor * data[at]
-            cursor[row], waiting = stop, following[row]
-            if stop < pointers[row + 1]:
-                following[row] = first[indices[stop]]
-                first[indices[stop]] = row
-            row = waiting
+    for edge in range(band, len(out) + band, band):
+        for row in range(len(weights)):
+            start, at, stop = np.uint64(pointers[row]), cursor[row], pointers[row + 1]
+            # Two rows of `out` at a time, for half the loads of X.
+            while at + 1 < stop and indices[at] < edge:
+                a, b = out[indices[at]], out[indices[at + 1]]
+                x, y = weights[row] * data[at], weights[row] * data[at + 1]
+                for other in range(start, np.uint64(at + 2)):
+                    column, value = indices[other], data[other]
+                    a[column] += x * value
+                    b[column] += y * value
+                at += 2
+            if at < stop and indices[at] < edge:
+                a, x = out[indices[at]], weights[row] * data[at]
+                for other in range(start, np.uint64(at + 1)):
+                    a[indices[other]] += x * data[other]
+                at += 1
+            cursor[row] = at
 
 
 @_compiled

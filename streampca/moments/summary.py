@@ -66,12 +66,12 @@ def merge(first: Moments, second: Moments, missing: str, *, consume: bool = Fals
     """The summary of both sets of rows. With `consume`, `first`'s memory may be written over."""
     seen = first.seen | second.seen
     if missing != "mean":
-        first, second = (_complete_in(side, seen, missing) for side in (first, second))
+        first, second = _complete_in(first, seen, missing), _complete_in(second, seen, missing)
     counts = {
         "empty_rows": first.empty_rows + second.empty_rows,
         "incomplete_rows": first.incomplete_rows + second.incomplete_rows,
     }
-    if not second.rows:
+    if not second.rows and first.seen.any():
         return replace(first, **counts)  # type: ignore[arg-type]
     if not first.rows:
         kept = second.scatter.copy() if consume else second.scatter
@@ -91,7 +91,7 @@ def merge(first: Moments, second: Moments, missing: str, *, consume: bool = Fals
 
 def _complete_in(moments: Moments, seen: Array, missing: str) -> Moments:
     """A value in a column that these rows lack shows every one of them to be incomplete."""
-    if np.array_equal(moments.seen, seen):
+    if np.array_equal(moments.seen, seen) or not moments.seen.any():
         return moments
     if moments.rows and (missing == "error" or moments.first_row < 0):
         raise BadValue("gap", moments.first_row, int(np.argmax(seen & ~moments.seen)))
