@@ -15,6 +15,7 @@ Box: TypeAlias = tuple[slice, ...]
 
 MIB = 2**20
 _CACHE_LINE, _HUGE_PAGE = 64, 2 * MIB
+_STRIP_VALUES = 2**16
 
 
 def is_sparse(block: Block) -> bool:
@@ -80,8 +81,9 @@ def copy_into(target: Array, source: Array) -> None:
         return
     # A strip reads few enough streams, and writes few enough lines, for both to stay in cache.
     target, source = (np.moveaxis(side, (reading, writing), (-2, -1)) for side in (target, source))
-    for rows in steps(range(target.shape[-2]), 2048):
-        for columns in steps(range(target.shape[-1]), 32):
+    height, width = target.shape[-2:]
+    for rows in steps(range(height), _STRIP_VALUES // min(width, 32)):
+        for columns in steps(range(width), max(32, _STRIP_VALUES // 4 // height)):
             strip = (..., as_slice(rows), as_slice(columns))
             target[strip] = source[strip]
 

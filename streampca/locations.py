@@ -82,9 +82,7 @@ class Location:
 
     def is_folder(self) -> bool:
         if self.is_remote:
-            return self.filesystem.info(self.path)["type"] == "directory" or (
-                self.suffix == ".zarr" and self.path.startswith("http")
-            )
+            return self.suffix == ".zarr" or self.filesystem.info(self.path)["type"] == "directory"
         return os.path.isdir(self.path)
 
     def open(self) -> IO[bytes]:
@@ -105,7 +103,9 @@ class Location:
 
     def _remote_versions(self) -> Iterator[tuple[Any, ...]]:
         filesystem = self.filesystem
-        top = filesystem.info(self.path)
+        # Each request costs a round trip, and a web server need not list its folders.
+        listed = self.suffix == ".zarr" and not self.path.startswith("http")
+        top = {"type": "directory"} if listed else filesystem.info(self.path)
         below = filesystem.find(self.path, detail=True) if top["type"] == "directory" else {"": top}
         for name, info in below.items():
             yield (name, *(str(info.get(key)) for key in _VERSION_FIELDS))

@@ -12,7 +12,7 @@ from streampca.model import Model
 from streampca.moments.centring import Centred, Centring
 from streampca.moments.float32 import ROUNDOFF
 from streampca.moments.preprocess import INVERSES
-from streampca.moments.rows import Workspace, subtract, times
+from streampca.moments.rows import Workspace, squared_norms, subtract, times
 
 # A float32 score is off by at most about this many roundings of its row's norm.
 _ROUNDINGS = 48
@@ -56,22 +56,28 @@ class _OnData(Operation):
 
     def scores_and_residuals(self, centred: Centred) -> tuple[Array, Array]:
         """The unwhitened scores, and the squared distance of each row from the components."""
-        scores, norms = centred.times(self.loadings), self._squared_norms(centred)
-        residuals = norms - np.vecdot(scores, scores)
+        scores = centred.times(self.loadings)
+        spans_all = scores.shape[1] == len(self.factors)
+        residuals = np.zeros(len(scores)) if spans_all else self._residuals(centred, scores)
+        if centred.left_out is not None:
+            scores[centred.left_out] = residuals[centred.left_out] = np.nan
+        return scores, residuals
+
+    def _residuals(self, centred: Centred, scores: Array) -> Array:
+        norms = self._squared_norms(centred)
+        residuals = norms - squared_norms(scores)
         # Where the difference has cancelled, form the residual itself.
         if len(close := np.flatnonzero(residuals < 1e-6 * norms)):
             safe = np.where(self.factors > 0, self.factors, 1)
             for rows in np.array_split(close, 1 + len(close) * len(safe) // 2**20):
                 left = centred.dense(rows) * self.factors - scores[rows] @ self.loadings.T / safe
-                residuals[rows] = np.vecdot(left, left)
-        if centred.left_out is not None:
-            scores[centred.left_out] = residuals[centred.left_out] = np.nan
-        return scores, residuals
+                residuals[rows] = squared_norms(left)
+        return residuals
 
     def _squared_norms(self, centred: Centred) -> Array:
         values, rest, weights = centred.values, centred.rest, np.square(self.factors)
         if not is_sparse(values):
-            return np.square(values) @ weights if self.is_scaled else np.vecdot(values, values)
+            return squared_norms(values, weights if self.is_scaled else None)
         squares = values.astype(np.float64).power(2)
         return squares @ weights - 2 * (values @ (rest * weights)) + np.square(rest) @ weights
 
@@ -120,10 +126,7 @@ class Scores(_OnData):
             mean, lost, loadings, weights = self._narrow
             centred = subtract(block, mean, buffers.narrow(block.shape))
             scores = times(centred, loadings, out if out.dtype == np.float32 else None)
-            if self.is_scaled or centred.shape[1] < 64:
-                norms = np.square(centred, out=centred) @ weights
-            else:
-                norms = np.vecdot(centred, centred)
+            norms = squared_norms(centred, weights if self.is_scaled else None)
         if np.abs(lost).max() > self.safe_norm * ROUNDOFF:
             subtract(scores, lost, scores)
         if not norms.max() <= self.safe_norm**2:
@@ -148,7 +151,7 @@ class Outliers(_OnData):
         np.square(scores, out=scores)
         out[:, 0], out[:, 1] = scores @ np.square(self.whitening), residuals
         if self.width > 2:
-            out[:, 2] = scores.sum(1) + residuals
+            out[:, 2] = scores @ np.ones(scores.shape[1]) + residuals
 
 
 class LogLikelihood(_OnData):
@@ -185,9 +188,21 @@ class Reconstruction(Operation):
         self.negated_mean = np.where(model.used, -model.mean, np.nan)
         self.steps = [step for step in settings.preprocess[::-1] if step in INVERSES]
 
+    @cached_property
+    def _narrow_loadings(self) -> Array:
+        return self.loadings.astype(np.float32)
+
+    @cached_property
+    def _narrow_mean(self) -> Array:
+        return self.negated_mean.astype(np.float32)
+
     def __call__(self, block: Block, first_row: int, out: Array, buffers: Buffers) -> None:
-        rows = out if out.dtype == np.float64 else buffers.wide(out.shape)
         scores = block.toarray() if is_sparse(block) else block
+        if scores.dtype == out.dtype == np.float32 and not self.steps:
+            # Such scores have already been rounded as much as these products will be.
+            subtract(times(scores, self._narrow_loadings, out), self._narrow_mean, out)
+            return
+        rows = out if out.dtype == np.float64 else buffers.wide(out.shape)
         times(scores.astype(np.float64, copy=False), self.loadings, rows)
         subtract(rows, self.negated_mean, rows)
         for step in self.steps:

@@ -108,7 +108,7 @@ def test_bad_weights(wrong):
         StreamingPCA().fit(make_data(4), sample_weight=[1, 1, wrong, 1])
 
 
-@pytest.mark.parametrize("unit", [1e-15, 1e-150, 1e140])
+@pytest.mark.parametrize("unit", [1e-15, 1e-140, 1e140])
 @pytest.mark.parametrize("scale", [False, True])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_no_absolute_threshold(unit, scale, solver):

@@ -8,6 +8,7 @@ from support import assert_exact, make_data, write_h5
 
 from streampca import BudgetError, ConvergenceError, ModelError, SettingsError, StreamingPCA
 from streampca.engine import iterative
+from streampca.moments import blas
 from streampca.solvers.eigen import leading
 from streampca.solvers.rank import Wanted
 
@@ -126,3 +127,15 @@ def test_sums_are_kept_when_a_share_needs_more_than_fits(cli):
     message = cli.error("fit", "x.npy", "-o", "m.h5", "--solver", "covariance", "--memory", "135MB")
     assert "sums are kept" in message
     assert cli.json("merge", "m.h5", "-o", "solved.h5")["retained"] >= 0.99
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_product_too_wide_for_one_call_is_made_in_bands(monkeypatch, outer, dtype):
+    monkeypatch.setattr(blas, "_WIDEST_SYRK", 7)
+    rows = make_data(23, 17).astype(dtype)
+    product = rows @ rows.T if outer else rows.T @ rows
+    out = np.ones_like(product)
+    blas.syrk(rows, out, factor=2, keep=3, outer=outer)
+    error = np.tril(out - 2 * product - 3)
+    assert np.abs(error).max() < 1e-5 * product.max()

@@ -52,7 +52,8 @@ def batches(path, rows):
 
 
 def _whole_chunks(array, rows):
-    chunk = (getattr(array, "chunks", None) or [1])[0]
+    chunks = array.chunking() if hasattr(array, "chunking") else getattr(array, "chunks", None)
+    chunk = chunks[0] if isinstance(chunks, tuple | list) else 1
     return max(1, round(rows / chunk)) * chunk
 
 

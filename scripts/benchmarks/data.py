@@ -19,13 +19,14 @@ class Dense:
     decay: float = 1
     seed: int = 0
     gaps: float = 0
+    rank: int = 256
 
     @property
     def shape(self):
         return self.rows, self.columns
 
     def blocks(self):
-        random, rank = np.random.default_rng(self.seed), min(self.columns, 256)
+        random, rank = np.random.default_rng(self.seed), min(self.columns, self.rank)
         axes = np.linalg.qr(random.standard_normal((self.columns, rank))).Q.T
         axes = (axes * np.arange(1, rank + 1)[:, None] ** (-self.decay / 2)).astype(np.float32)
         step, gain = max(1, 2**23 // self.columns), 10 * np.sqrt(self.columns)

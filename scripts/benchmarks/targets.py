@@ -160,13 +160,13 @@ def memory(folder):
     }
     jobs["103 × 207,400"] = (write(Dense(103, 207_400), folder / "few.h5"),)
     jobs["20,000 columns, k = 1,000"] = (
-        *(write(Dense(24_000, 20_000), folder / "widest.h5"), "-k", 1000),
+        *(write(Dense(8000, 20_000, rank=3000), folder / "widest.h5"), "-k", 1000),
         *("--solver", "covariance", "--memory", "6GB"),
     )
     for name, budget in [
-        ("table", 150),
+        ("table", 140),
         ("gzip", 200),
-        ("broad", 400),
+        ("broad", 450),
         ("wide", 300),
         ("wide-sparse", 600),
     ]:

@@ -50,6 +50,16 @@ class StoredArray(ABC):
         return False
 
     @property
+    def reads_in_place(self) -> bool:
+        """Whether a box goes straight into the array that is given for it."""
+        return self.streams_rows
+
+    @property
+    def chunk_copies(self) -> float:
+        """How many times its own size a chunk takes while it is decoded."""
+        return 3
+
+    @property
     def companions(self) -> tuple[str, ...]:
         """The other files that hold its values."""
         return ()

@@ -32,6 +32,11 @@ def decoder(name: str | None) -> Decoder | None:
     return None
 
 
+def copies(name: str | None) -> int:
+    """The stored bytes, and those of libdeflate, which cannot decode into a given array."""
+    return 2 if name in ("zlib", "gzip") else 1
+
+
 def _inflater(inflate: Callable[[Any, int], Any]) -> Decoder:
     def decode(data: Any, out: Array) -> None:
         try:

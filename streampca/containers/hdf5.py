@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -103,11 +103,13 @@ class HDF5Node(Node):
     def __init__(self, location: Location, key: str, handle: Any, above: tuple = ()) -> None:
         self.location, self.key, self.handle, self.above = location, key, handle, (*above, handle)
         self.shape = None
+        self._id = h5py.h5o.open(handle.id, b"/") if isinstance(handle, h5py.File) else handle.id
+        self._members: dict[str, Node | None] = {}
         if isinstance(handle, h5py.Dataset):
             self.shape, self.dtype = handle.shape or (), handle.dtype
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        if not h5py.h5a.exists(self.handle.id, name.encode()):
+        if not self._has_attribute(name):
             return default
         stored = self.handle.attrs.get_id(name)
         if stored.shape == () and has_bit_fields(stored.get_type()):
@@ -119,6 +121,18 @@ class HDF5Node(Node):
     def get(self, key: str) -> Node | None:
         if self.shape is not None or not (key := key.strip("/")):
             return None if key else self
+        if key not in self._members:
+            self._members[key] = self._open(key)
+        return self._members[key]
+
+    def _has_attribute(self, name: str) -> bool:
+        return self._has_attributes and h5py.h5a.exists(self._id, name.encode())
+
+    @cached_property
+    def _has_attributes(self) -> bool:
+        return bool(h5py.h5a.get_num_attrs(self._id))
+
+    def _open(self, key: str) -> Node | None:
         member = self.handle.get(key) if key in self.handle else None
         # A link back to a group above would make the tree endless.
         if not isinstance(member, h5py.Group | h5py.Dataset) or member in self.above:
@@ -126,7 +140,11 @@ class HDF5Node(Node):
         return HDF5Node(self.location, self.child_key(key), member, self.above)
 
     def names(self) -> list[str]:
-        return [] if self.shape is not None else list(self.handle)
+        return [] if self.shape is not None else self._names
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.handle)
 
     def read(self, rows: slice = ALL) -> Array:
         dataset = self.handle
@@ -148,7 +166,7 @@ class HDF5Node(Node):
     def dims(self) -> tuple[str, ...] | None:
         if self.attribute("CLASS") == "DIMENSION_SCALE" and len(self.shape or ()) == 1:
             return (self.key.rpartition("/")[2],)
-        if not h5py.h5a.exists(self.handle.id, b"DIMENSION_LIST"):
+        if not self._has_attribute("DIMENSION_LIST"):
             return None
         return tuple(
             scales[0].name.rpartition("/")[2] if len(scales) else f"dim_{axis}"

@@ -65,6 +65,14 @@ class LibraryDataset(StoredArray):
     def companions(self) -> tuple[str, ...]:
         return self.others
 
+    @property
+    def reads_in_place(self) -> bool:
+        return not self.location.is_remote
+
+    @property
+    def chunk_copies(self) -> float:
+        return 1  # h5py decodes one chunk at a time in the whole process.
+
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
         with open_file(self.location) as file:
@@ -119,6 +127,10 @@ class ChunkedDataset(StoredArray):
     @property
     def streams_rows(self) -> bool:
         return not self.location.is_remote
+
+    @property
+    def chunk_copies(self) -> float:
+        return codecs.copies(self.pipeline.compressor) + self.pipeline.shuffled
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:

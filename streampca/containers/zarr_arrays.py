@@ -156,6 +156,10 @@ class LocalArray(StoredArray):
     def streams_rows(self) -> bool:
         return True
 
+    @property
+    def chunk_copies(self) -> float:
+        return codecs.copies(self.encoding.compressor) + bool(self.encoding.order)
+
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
         with self.files.opener() as open_file:

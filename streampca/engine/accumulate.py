@@ -1,7 +1,7 @@
 """The pass that sums the rows: all of the covariance solver's reading, and the ledger's hashing."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from math import sqrt
@@ -9,72 +9,20 @@ from math import sqrt
 import numpy as np
 
 from streampca.arrays import MIB
-from streampca.containers.base import Tally
-from streampca.engine.feed import Feed, Piece
-from streampca.engine.journal import storable
+from streampca.engine.feed import Feed
 from streampca.engine.plan import Plan
 from streampca.engine.run import Run
 from streampca.engine.runner import Job, Runner, running
-from streampca.ledger import Digest
+from streampca.engine.summing import Part, Summing
 from streampca.model import column_factors
 from streampca.moments.float32 import group_count, rounding_error
-from streampca.moments.summariser import Method, Summariser
-from streampca.moments.summary import Gaps, Moments, merge
+from streampca.moments.summary import Moments
 from streampca.recipe import Recipe
 from streampca.solvers.eigen import REPEATABLE_SIZE, iterate
 from streampca.solvers.rank import Wanted, tolerance
-from streampca.sources.matrix import row_slice
 
 # Each of the two tasks of the early look takes about this many rows, in float64.
 _LOOK_ROWS = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """What a pass has found in some rows."""
-
-    moments: Moments
-    #: For each piece: its first row in the source, its length, and its two hashes.
-    hashes: tuple[tuple[int, int, str, str], ...] = ()
-    absent_chunks: int = 0
-
-
-storable(Part, Moments, Gaps)
-
-
-@dataclass(frozen=True)
-class Summing:
-    """How a task sums its pieces."""
-
-    width: int
-    method: Method
-    block_rows: int
-    hashed: bool
-    #: Weights that lie in the file are a part of its content.
-    weights_hashed: bool
-
-    def summarise(self, pieces: list[Piece], start: Moments | None = None) -> Part:
-        summariser = Summariser(self.width, self.method, self.block_rows, pieces[0].first, start)
-        tally, hashes = Tally(), []
-        for piece in pieces:
-            if not self.hashed:
-                for rows in piece.prepared(self.block_rows, tally):
-                    summariser.add(rows)
-                continue
-            whole, head = Digest(), Digest()
-            for rows in piece.stored(self.block_rows, tally):
-                if rows.first == piece.first:
-                    head.add(row_slice(rows.values, slice(0, 1)))
-                whole.add(rows.values, rows.weights if self.weights_hashed else None)
-                summariser.add(piece.prepare(rows))
-            hashes.append((piece.first, len(piece.rows), whole.text(), head.text()))
-        return Part(summariser.result(), tuple(hashes), tally.absent_chunks)
-
-    def merge(self, first: Part, second: Part, consume: bool) -> Part:
-        moments = merge(first.moments, second.moments, self.method.missing, consume=consume)
-        return Part(
-            moments, first.hashes + second.hashes, first.absent_chunks + second.absent_chunks
-        )
 
 
 def accumulate(
@@ -82,30 +30,25 @@ def accumulate(
 ) -> Part:
     """Sum the feed's rows onto `start`, which a serial plan writes over."""
     hashed = feed.source.first.origin is not None
-    summing = Summing(
-        feed.width, plan.method, plan.block_rows, hashed, recipe.weight_key is not None
-    )
+    weighted = recipe.weight_key is not None
+    summing = Summing(feed.width, plan.method, plan.block_rows, hashed, weighted, plan.shares)
     total = Part(start) if start else None
     if not feed.source.shape[0]:
         return total or Part(Moments.empty(np.zeros(feed.width, bool), plan.method.diagonal))
-    threads = (
-        (run.resources.threads if feed.width > REPEATABLE_SIZE else 1) if plan.serial else None
-    )
+    threads = run.resources.threads if feed.width > REPEATABLE_SIZE else 1
     with (
         feed.explaining(),
         run.one_pass("Summing", feed.source, plan.cuts.rereads),
-        running(run.resources, plan.slots, threads) as runner,
+        running(run.resources, feed.source, plan.slots, threads if plan.serial else None) as runner,
     ):
         sum_up = partial(_sum_in_place if plan.serial else _sum_in_waves, run, runner, feed)
         first_row = 0
         if plan.method.rounded:
             middle = plan.cuts.end(0, _LOOK_ROWS)
-            first_row = (
-                plan.cuts.end(middle, _LOOK_ROWS) if middle < feed.source.shape[0] else middle
-            )
-            summing = _look(
-                run, sum_up, summing, recipe, plan, [range(middle), range(middle, first_row)]
-            )
+            more = middle < feed.source.shape[0]
+            first_row = plan.cuts.end(middle, _LOOK_ROWS) if more else middle
+            looks = [range(middle), range(middle, first_row)]
+            summing = _look(run, sum_up, summing, recipe, plan, looks)
         size = 1 if plan.serial else plan.cuts.wave
         total = sum_up("sums", summing, plan.cuts.waves(first_row, size), total, size)
     run.absent_chunks = total.absent_chunks
@@ -172,7 +115,7 @@ def _sum_in_waves(
     total: Part | None,
     size: int,
 ) -> Part:
-    task_of = partial(feed.job, runner, summing.summarise)
+    task_of = partial(summing.job, runner, feed)
     small = summing.method.diagonal or 8 * summing.width**2 <= 8 * MIB
     return run.fold(stage, runner, waves, task_of, summing.merge, total, size=size, ahead=small)
 

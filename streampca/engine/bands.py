@@ -10,7 +10,8 @@ import numpy as np
 from streampca.arrays import Array, Block, as_slice, is_sparse, stacked, steps
 from streampca.containers.base import Tally
 from streampca.engine.feed import Feed, Piece
-from streampca.engine.plan import Plan, gram_step, gram_tasks
+from streampca.engine.plan import Plan
+from streampca.engine.plan.gram import gram_step, gram_tasks
 from streampca.engine.runner import Runner
 
 #: Gives all the rows of a task's columns, a few columns at a time, on the worker.
@@ -78,10 +79,7 @@ def _read(pieces: list[Piece], task: range, tally: Tally) -> Iterator[Array]:
         for piece in pieces:
             pick = np.array(part) if piece.pick is None else piece.pick[as_slice(part)]
             for found in replace(piece, pick=pick, weights=None).prepared(rows, tally):
-                # A block is in its reader's buffer, which is reused only if another follows.
-                blocks.append(
-                    found.values if len(found) == len(piece.rows) else found.values.copy()
-                )
+                blocks.append(found.lasting(len(piece.rows)).values)
         yield from _in_steps(stacked(blocks), tally)
 
 

@@ -14,19 +14,22 @@ from streampca.engine.tasks import row_bytes_of
 from streampca.moments.blas import blas_threads
 from streampca.moments.summariser import Method, Rows, Summariser, joined
 from streampca.moments.summary import Moments, merge
+from streampca.solvers.eigen import REPEATABLE_SIZE, solve_threads
 from streampca.sources.frames import FrameMatrix
 from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
 from streampca.state import State
 
-# A larger batch is worth Dask's threads.
+# A larger batch is worth Dask's threads, unless it has too few rows to pay for n² sums of its own.
 _SMALL_BYTES = 4 * MIB
 _BLOCK_ROWS = 2048
 
 
 def is_small_batch(source: Source) -> bool:
     in_memory = isinstance(source.first.matrix, HeldMatrix | FrameMatrix)
-    return in_memory and source.shape[0] * row_bytes_of(source) <= _SMALL_BYTES
+    rows = source.shape[0]
+    most = _SMALL_BYTES * (16 if rows < _BLOCK_ROWS else 1)
+    return in_memory and rows * row_bytes_of(source) <= most
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Batches:
     settled: State
     _waiting: list[Rows]
     _waiting_rows: int = 0
+    #: Those of them that will count.
+    _waiting_counted: int = 0
 
     @classmethod
     def onto(cls, state: State) -> "Batches":
@@ -57,7 +62,7 @@ class Batches:
 
     @property
     def rows(self) -> int:
-        return self.settled.moments.rows + self._waiting_rows
+        return self.settled.moments.rows + self._waiting_counted
 
     def add(self, run: Run, source: Source, sample_weight: Any) -> None:
         """Add a small batch. If it is refused, all stays as it was."""
@@ -72,7 +77,7 @@ class Batches:
         run.passes, run.rows_read = 1, rows
 
     def _add_rows(self, rows: Rows) -> None:
-        if not self._is_like_the_rest(rows):
+        if (counted := self._sure_count(rows)) is None:
             # It may be refused, and that must happen now. Under "drop", a first batch that is
             # incomplete is no reason to refuse the later ones.
             state = self.state()
@@ -86,27 +91,34 @@ class Batches:
             self._settle(self.state())
         self._waiting.append(rows)
         self._waiting_rows += len(rows)
+        self._waiting_counted += counted
         if self._waiting_rows >= _BLOCK_ROWS:
             self._settle(self.state())
 
-    def _is_like_the_rest(self, rows: Rows) -> bool:
-        seen, values = self.settled.moments.seen, rows.values
+    def _sure_count(self, rows: Rows) -> int | None:
+        """How many of the rows will count; None if they might be refused, or change the columns."""
+        settled, values = self.settled.moments, rows.values
         if rows.weights is not None and not rows.weights.all():
-            return False
-        if seen.all():
-            return bool(np.isfinite(values.data if is_sparse(values) else values).all())
-        if is_sparse(values) or not self.settled.moments.rows:
-            return False
-        return bool((np.isfinite(values) == seen).all() and not np.isinf(values).any())
+            return None
+        finite = np.isfinite(values.data if is_sparse(values) else values)
+        if settled.seen.all() and finite.all():
+            return len(rows)
+        if is_sparse(values) or not settled.rows or np.isinf(values).any():
+            return None
+        present, missing = finite.compress(settled.seen, 1), self.settled.recipe.settings.missing
+        if finite.compress(~settled.seen, 1).any() or (missing == "error" and not present.all()):
+            return None
+        return int((present.any(1) if missing == "mean" else present.all(1)).sum())
 
     def _with(self, parts: list[Rows], start: Moments | None = None) -> Moments:
         recipe = self.settled.recipe
         summariser = Summariser(recipe.width, Method(recipe.settings.missing), block_rows=1)
-        with blas_threads(1):
+        with blas_threads(solve_threads(min(recipe.width, REPEATABLE_SIZE), 1)):
             summariser.add(joined(parts))
             earlier = start or self.settled.moments
             moments = merge(summariser.result(), earlier, recipe.settings.missing, consume=True)
         return replace(moments, first_row=-1)
 
     def _settle(self, state: State) -> None:
-        self.settled, self._waiting, self._waiting_rows = state, [], 0
+        self.settled, self._waiting = state, []
+        self._waiting_rows = self._waiting_counted = 0

@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from streampca.engine.run import Run
 from streampca.errors import InputError, ModelError, SettingsError
 from streampca.locations import Location, reading
 from streampca.model import Model
-from streampca.projection import Copy, LogLikelihood, Outliers, Reconstruction, Scores
+from streampca.moments.rows import column_sums
+from streampca.moments.summary import BadValue
+from streampca.projection import Buffers, Copy, LogLikelihood, Outliers, Reconstruction, Scores
 from streampca.publish import Target, publishing, writing
 from streampca.sources.conventions.plain import plain_input
 from streampca.sources.input import Habit, Reading
@@ -29,7 +32,7 @@ from streampca.sources.source import Source
 from streampca.writers import Output, writer_for
 
 log = logging.getLogger("streampca")
-_LABEL_ROWS = 2**17
+_LABEL_ROWS, _FEW_ROWS = 2**17, 32
 _FACTS = ("model_id", "sample_shape", "sample_axes", "sample_dims", "label_axes")
 #: How to find the scores in any file that streampca wrote.
 SCORES = Habit(key="scores")
@@ -46,11 +49,33 @@ def projection_of(name: str, source: Source, model: Model, dtype: Any = None) ->
     if name == "data":
         return _reconstruction_of(source, model, dtype)
     if name == "scores":
-        scores = _SCORES_OF.get(model) or _SCORES_OF.setdefault(model, Scores(model))
         dtype = _float_type(dtype, score_dtype(source))
-        return Projection.of(data_feed(source, model), scores, dtype)
+        return Projection.of(data_feed(source, model), _scores_of(model), dtype)
     operation = Outliers(model) if name == "outliers" else LogLikelihood(model)
     return Projection.of(data_feed(source, model), operation, _float_type(dtype, np.float64))
+
+
+def _scores_of(model: Model) -> Scores:
+    return _SCORES_OF.get(model) or _SCORES_OF.setdefault(model, Scores(model))
+
+
+def scores_at_once(model: Model, rows: Any) -> Array | None:
+    """The scores of a few plain rows, in less time than a source takes to describe.
+
+    None for anything else, and for whatever needs an error that names its place.
+    """
+    recipe, scores = model.recipe, _scores_of(model)
+    if type(rows) is not np.ndarray or rows.dtype not in (np.float32, np.float64):
+        return None
+    whole = rows.shape[1:] == scores.factors.shape == model.mean.shape
+    as_stored = recipe.habit.sample_axes is None and not recipe.settings.preprocess
+    if not (whole and as_stored and 0 < len(rows) <= _FEW_ROWS):
+        return None
+    out = np.empty((len(rows), model.count), rows.dtype)
+    with suppress(BadValue), np.errstate(over="ignore"):
+        scores(rows, 0, out, Buffers())
+        return None if np.isinf(out).any() else out
+    return None
 
 
 def _reconstruction_of(source: Source, model: Model, dtype: Any = None) -> Projection:
@@ -213,8 +238,9 @@ def _write_outliers(
     model, totals = output.model, np.zeros(4)
 
     def watch(results: Array) -> Array:
-        counted = results[~np.isnan(results[:, 0])]
-        totals[:] += [*counted.sum(0), len(counted)]
+        left_out = np.isnan(results[:, 0])
+        counted = results[~left_out] if left_out.any() else results
+        totals[:] += [*column_sums(counted)[0], len(counted)]
         return results[:, :2].astype(output.dtype)
 
     with_norms = Projection.of(projection.feed, Outliers(model, with_norms=True), np.float64)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from streampca.engine.accumulate import Part, accumulate
+from streampca.engine.accumulate import accumulate
 from streampca.engine.feed import Feed, weights_of
 from streampca.engine.plan import Demand, Plan, plan_fit
 from streampca.engine.run import Run, check_unchanged
+from streampca.engine.summing import Part
 from streampca.errors import PrecisionError, SettingsError
 from streampca.ledger import Entry, Ledger, Segment, Shard, disjoint
 from streampca.model import Model, assemble, check_enough_rows, check_rank
@@ -159,6 +160,7 @@ def begin(run: Run, feed: Feed, recipe: Recipe, plan: Plan, earlier: str = "") -
             plan.cuts.longest,
             plan.block_rows,
             plan.serial,
+            plan.shares,
         )
         sizes = plan.staged_columns, plan.most_vectors
         job = (

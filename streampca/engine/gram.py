@@ -10,13 +10,13 @@ import numpy as np
 
 from streampca.arrays import Array, as_slice
 from streampca.containers.base import Tally
-from streampca.engine.accumulate import Part
 from streampca.engine.bands import ColumnReader, Loader
 from streampca.engine.feed import Feed
 from streampca.engine.journal import storable
 from streampca.engine.plan import Plan, resident_bytes
 from streampca.engine.run import Run
 from streampca.engine.runner import Job, Runner, running
+from streampca.engine.summing import Part
 from streampca.errors import BudgetError, size_text
 from streampca.model import check_enough_rows, problem_of
 from streampca.moments.blas import blas_threads
@@ -126,7 +126,7 @@ class _Solver:
     def _one_pass(self, title: str) -> Iterator[Runner]:
         with (
             self.run.one_pass(title, self.feed.source, max(1, self.plan.passes // 2)),
-            running(self.run.resources, self.plan.slots) as runner,
+            running(self.run.resources, self.feed.source, self.plan.slots) as runner,
         ):
             yield runner
 

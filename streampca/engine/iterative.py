@@ -7,12 +7,13 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.containers.base import Tally
-from streampca.engine.accumulate import Part, accumulate
+from streampca.engine.accumulate import accumulate
 from streampca.engine.feed import Feed, Piece
 from streampca.engine.journal import storable
 from streampca.engine.plan import Plan
 from streampca.engine.run import Run
 from streampca.engine.runner import running
+from streampca.engine.summing import Part
 from streampca.errors import BudgetError, ConvergenceError, size_text
 from streampca.model import problem_of
 from streampca.moments.blas import blas_threads
@@ -111,7 +112,7 @@ def _multiply(run: Run, feed: Feed, plan: Plan, product: _Product, step: int) ->
     with (
         feed.explaining(),
         run.one_pass(f"Product {step + 1}", feed.source, plan.cuts.rereads),
-        running(run.resources, plan.slots) as runner,
+        running(run.resources, feed.source, plan.slots) as runner,
     ):
         task_of = partial(feed.job, runner, product.multiply)
         return run.fold(

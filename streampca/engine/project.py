@@ -13,7 +13,7 @@ from streampca.engine import tasks
 from streampca.engine.feed import Feed, Piece
 from streampca.engine.plan import resident_bytes
 from streampca.engine.run import Run, check_unchanged
-from streampca.engine.runner import running, uses_cluster
+from streampca.engine.runner import running, threads_for, uses_cluster
 from streampca.engine.tasks import Cuts
 from streampca.errors import BudgetError, InputError, size_text
 from streampca.model import Model
@@ -122,7 +122,8 @@ class Projection:
                 f"{size_text(budget)}. Raise memory (--memory), or use smaller chunks."
             )
         slots = 1 + int((budget - need) // max(task, 1))
-        return cuts, slots, need + (min(slots, resources.threads, max(1, cuts.count)) - 1) * task
+        busy = min(slots, threads_for(resources, source), max(1, cuts.count))
+        return cuts, slots, need + (busy - 1) * task
 
     def summary(self, resources: Resources) -> dict[str, Any]:
         cuts, _, memory = self.plan(resources)
@@ -147,7 +148,7 @@ class Projection:
         with (
             feed.explaining(),
             run.one_pass("Projecting", feed.source, max(1, cuts.rereads)),
-            running(run.resources, slots) as runner,
+            running(run.resources, feed.source, slots) as runner,
         ):
             waves = ([rows] for rows in ranges or cuts.ranges())
             jobs = run.each(

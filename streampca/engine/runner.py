@@ -19,10 +19,12 @@ from streampca.arrays import ceil_div
 from streampca.errors import ClusterError, MissingFileError, redact, require
 from streampca.moments.blas import blas_threads
 from streampca.settings import Resources
+from streampca.sources.source import Source
 from streampca.version import __version__
 
 log = logging.getLogger("streampca")
 _CONNECT_SECONDS = 10
+_REMOTE_TASKS = 4
 # Long enough for a batch system to start the first worker.
 _WORKER_SECONDS = 1800
 
@@ -192,6 +194,12 @@ def _on_worker(version: str, slots: int, function: Callable[..., Any], *results:
         ) from None
 
 
+def threads_for(resources: Resources, source: Source) -> int:
+    """A task that reads a URL mostly waits, so by default several of them share a core."""
+    waits = resources.workers is None and not source.is_local
+    return resources.threads * (_REMOTE_TASKS if waits else 1)
+
+
 def uses_cluster(resources: Resources) -> bool:
     return (
         resources.scheduler != "threads" and (resources.scheduler or _active_client()) is not None
@@ -212,14 +220,16 @@ def _active_client() -> Any:
 
 
 @contextmanager
-def running(resources: Resources, slots: int, threads_each: int | None = None) -> Iterator[Runner]:
+def running(
+    resources: Resources, source: Source, slots: int, threads_each: int | None = None
+) -> Iterator[Runner]:
     """A runner for the user's scheduler. With `threads_each`, always this process's threads."""
     with blas_threads(threads_each or 1):
         if threads_each is None and uses_cluster(resources):
             with _connected(resources.scheduler) as client:
                 yield _Cluster(slots, client)
             return
-        runner = _Threads(min(slots, resources.threads))
+        runner = _Threads(min(slots, threads_for(resources, source)))
         try:
             yield runner
         finally:

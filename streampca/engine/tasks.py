@@ -6,7 +6,9 @@ from itertools import islice
 from math import sqrt
 
 from streampca.arrays import MIB, ceil_div
+from streampca.sources.matrix import DenseMatrix
 from streampca.sources.source import Source
+from streampca.sources.sparse import SparseMatrix
 
 _LEAST_TASK, _MOST_TASK = 4 * MIB, 256 * MIB
 # Few enough to stay in cache, and enough that threads seldom meet at the GIL.
@@ -50,6 +52,14 @@ class Cuts:
     def rereads(self) -> int:
         """How often a chunk is read, since the rows stored with it must fit in memory."""
         return ceil_div(band_rows_of(self.source), self.longest)
+
+    @property
+    def parts(self) -> int:
+        """How many tasks can share the rows that one has read, where the chunks allow too few."""
+        rows, inputs = self.source.shape[0], self.source.inputs
+        held = all(isinstance(one.matrix, DenseMatrix | SparseMatrix) for one in inputs)
+        few = held and rows and 4 * self.task_rows > rows
+        return max(1, min(8, self.task_rows * self.count // rows)) if few else 1
 
     def number(self) -> int:
         return sum(1 for _ in self.ranges()) if self.count < 4096 else self.count

@@ -138,17 +138,11 @@ def _hashes(
     rows, step = sum(len(piece.rows) for piece, _ in reads), streaming_rows(source)
     run.notes["rows_verified"] = run.notes.get("rows_verified", 0) + rows * counted
     task_bytes = reading_bytes(source, max(len(piece.rows) for piece, _ in reads), step)
-    slots = max(
-        1,
-        int(
-            (run.resources.budget - resident_bytes(source, run.resources))
-            / 2
-            / max(task_bytes, MIB)
-        ),
-    )
+    room = (run.resources.budget - resident_bytes(source, run.resources)) / 2
+    slots = max(1, int(room / max(task_bytes, MIB)))
     remaining = iter(reads)
     batches = iter(lambda: list(islice(remaining, ceil_div(len(reads), 64))), [])
-    with running(run.resources, slots) as runner:
+    with running(run.resources, source, slots) as runner:
         jobs = (runner.task(partial(_hash_ranges, batch, step)) for batch in batches)
         digests = [found for batch in runner.results(jobs, 1, lambda: None) for found in batch]
     return {

@@ -28,7 +28,8 @@ class Transforms(Results, TransformerMixin):
 
     def transform(self, X: Any) -> Any:
         """The scores, of shape (m, k): lazy for Dask input. A row that is left out scores NaN."""
-        return self._apply("scores", X)
+        scores = export.scores_at_once(self._model, X)
+        return self._apply("scores", X) if scores is None else scores
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, and then read the rows again for their scores."""

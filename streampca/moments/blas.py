@@ -12,6 +12,8 @@ import numpy as np
 from streampca.arrays import Array, as_slice, steps
 
 _STRIP = 256
+# On two threads, OpenBLAS's `syrk` overruns its buffer and crashes at about twice this size.
+_WIDEST_SYRK = 8192
 
 
 @cache
@@ -25,7 +27,7 @@ def _routine(name: str) -> Any:
     address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(
         exported.function, exported.signature.encode()
     )
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 10)(address)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (exported.signature.count(",") + 1))(address)
 
 
 def syrk(
@@ -39,14 +41,23 @@ def syrk(
     contiguous = rows.flags.c_contiguous and out.flags.c_contiguous
     if not contiguous or out.shape != (size, size) or out.dtype != rows.dtype:
         raise TypeError("syrk takes C-ordered arrays of one type and matching shapes")
-    if not size:
-        return
-    name, real = {"f": ("ssyrk", ctypes.c_float), "d": ("dsyrk", ctypes.c_double)}[out.dtype.char]
-    n, k, stride = (ctypes.byref(ctypes.c_int(i)) for i in (size, depth, max(1, rows.shape[1])))
+    kind, real = {"f": ("s", ctypes.c_float), "d": ("d", ctypes.c_double)}[out.dtype.char]
     alpha, beta = ctypes.byref(real(factor)), ctypes.byref(real(keep))
+    k, stride, out_stride = map(_integer, (depth, max(1, rows.shape[1]), size))
     # Fortran sees each array transposed: its upper triangle is our lower one.
-    form = b"T" if outer else b"N"
-    _routine(name)(b"U", form, n, k, alpha, rows.ctypes.data, stride, beta, out.ctypes.data, n)
+    forms = (b"T", b"N") if outer else (b"N", b"T")
+    for band in map(as_slice, steps(range(size), _WIDEST_SYRK)):
+        n, own = _integer(band.stop - band.start), (rows[band] if outer else rows[:, band])
+        operand, corner = (own.ctypes.data, stride), (out[band, band].ctypes.data, out_stride)
+        _routine(f"{kind}syrk")(b"U", forms[0], n, k, alpha, *operand, beta, *corner)
+        if band.start:
+            earlier, left = (rows.ctypes.data, stride), (out[band].ctypes.data, out_stride)
+            sizes = _integer(band.start), n, k
+            _routine(f"{kind}gemm")(*forms, *sizes, alpha, *earlier, *operand, beta, *left)
+
+
+def _integer(value: int) -> Any:
+    return ctypes.byref(ctypes.c_int(value))
 
 
 def strips(size: int) -> Iterator[slice]:

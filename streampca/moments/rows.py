@@ -83,6 +83,13 @@ def times(block: Array, narrow: Array, out: Array | None = None) -> Array:
     return out
 
 
+def squared_norms(block: Array, weights: Array | None = None) -> Array:
+    """Each row's sum of squares. A dot product for each row pays only where rows are long."""
+    if weights is None and block.shape[1] >= 24:
+        return np.vecdot(block, block)
+    return np.square(block) @ (_ones(block.shape[1], block.dtype) if weights is None else weights)
+
+
 @lru_cache(maxsize=16)
 def _ones(count: int, dtype: np.dtype) -> Array:
     return np.ones(count, dtype)

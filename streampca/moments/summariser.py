@@ -35,6 +35,10 @@ class Rows:
         weights = None if self.weights is None else self.weights.copy()
         return Rows(self.values.copy(), weights, self.first)
 
+    def lasting(self, piece_rows: int) -> "Rows":
+        """A block lies in its reader's buffer, which is reused unless this is the only one."""
+        return self if len(self) == piece_rows else self.copy()
+
 
 def joined(parts: list[Rows]) -> Rows:
     """Consecutive runs of rows, as one."""
@@ -122,7 +126,7 @@ class Summariser:
 
     def _add_as_before(self, block: Block, weights: Array | None, first_row: int) -> bool:
         """Add a block if it has values in just the columns that the last one had."""
-        if self._sums is None and not is_sparse(block) and np.isnan(block[0]).any():
+        if self._sums is None and not is_sparse(block) and np.isnan(block[:16]).any():
             return False
         guessed = self._sums is None
         sums = self._sums or self._sums_over(np.ones(block.shape[1], bool))
@@ -137,8 +141,9 @@ class Summariser:
         return False
 
     def _screen(self, block: Array, weights: Array | None, numbers: Array) -> None:
-        if len(infinite := np.argwhere(np.isinf(block))):
-            raise BadValue("infinity", int(numbers[infinite[0, 0]]), int(infinite[0, 1]))
+        if (infinite := np.isinf(block)).any():
+            row, column = np.argwhere(infinite)[0]
+            raise BadValue("infinity", int(numbers[row]), int(column))
         absent = np.isnan(block)
         counted, seen = ~absent.all(1), ~absent.all(0)
         self._count(empty_rows=int((~counted).sum()))
@@ -150,7 +155,9 @@ class Summariser:
         incomplete = gaps.any(1)
         if incomplete.any() and self._method.missing == "mean":
             kept = None if weights is None else weights[counted]
-            part = summarise_with_gaps(block[counted], kept, self._method.diagonal)
+            part = summarise_with_gaps(
+                block if counted.all() else block[counted], kept, self._method.diagonal
+            )
             self._fold(replace(part, first_row=int(numbers[counted][0])))
             return
         sums = self._sums_over(seen)

@@ -1,11 +1,12 @@
 """The summary of some rows, and the law by which two summaries merge."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.moments.blas import mirror, syrk
+from streampca.moments.blas import mirror, strips, syrk
 
 
 class BadValue(Exception):
@@ -167,14 +168,7 @@ def _merge_with_gaps(*sides: tuple[Moments, Gaps]) -> Moments:
     )
     scatter, cross = first.scatter + second.scatter, first_gaps.cross + second_gaps.cross
     for (_, gaps), distance in zip(sides, distances, strict=True):
-        # Each value that is present moves by its column's distance; each gap stays at zero.
-        down = distance[:, np.newaxis] if scatter.ndim == 2 else distance
-        moved = gaps.pairs * down
-        cross += moved
-        moved += gaps.cross
-        moved *= distance
-        scatter += moved
-        scatter += np.multiply(gaps.cross.T, down, out=moved)
+        _move(gaps, distance, scatter, cross)
     gaps = Gaps(first_gaps.pairs + second_gaps.pairs, cross)
     rounding = first.rounding + second.rounding
     return replace(
@@ -182,27 +176,43 @@ def _merge_with_gaps(*sides: tuple[Moments, Gaps]) -> Moments:
     )
 
 
+def _move(gaps: Gaps, distance: Array, scatter: Array, cross: Array) -> None:
+    """Add what it changes to move each value by its column's distance, as each gap stays at 0."""
+    if scatter.ndim == 1:
+        scatter += (gaps.pairs * distance + 2 * gaps.cross) * distance
+        cross += gaps.pairs * distance
+        return
+    for rows, columns in product(strips(len(scatter)), repeat=2):
+        tile, down = (rows, columns), distance[rows, np.newaxis]
+        moved = gaps.pairs[tile] * down
+        cross[tile] += moved
+        if columns.start <= rows.start:
+            moved += gaps.cross[tile]
+            scatter[tile] += moved * distance[columns] + gaps.cross[columns, rows].T * down
+
+
 def summarise_with_gaps(block: Array, weights: Array | None, diagonal: bool) -> Moments:
     """The summary of a block in which each NaN stands for its column's final mean."""
-    seen = ~np.isnan(block).all(0)
-    values = block.compress(seen, 1).astype(np.float64, copy=False)
-    absent = np.isnan(values)
-    origin = np.take_along_axis(values, absent.argmin(0)[np.newaxis], 0)[0]
-    present = (~absent).astype(np.float64)
-    weights = np.ones(len(block)) if weights is None else weights
-    values -= origin
+    absent = np.isnan(block)
+    seen = ~absent.all(0)
+    if not seen.all():
+        block, absent = block.compress(seen, 1), absent.compress(seen, 1)
+    origin = np.take_along_axis(block, absent.argmin(0)[np.newaxis], 0)[0].astype(np.float64)
+    values, present = block - origin, (~absent).astype(np.float64)
     np.putmask(values, absent, 0)
-    offset = weights @ values / (weights @ present)
+    counts = np.ones(len(block)) if weights is None else weights
+    offset = counts @ values / (counts @ present)
     values -= offset
-    roots = np.sqrt(weights)[:, np.newaxis]
-    present *= roots
+    if weights is not None:
+        present *= np.sqrt(weights)[:, np.newaxis]
     values *= present
     empty = Moments.empty(seen, diagonal)
-    pairs = np.zeros_like(empty.scatter)
     add_squares(empty.scatter, values)
-    add_squares(pairs, present)
-    gaps = (
-        Gaps(pairs, np.zeros_like(pairs)) if diagonal else Gaps(mirror(pairs), values.T @ present)
-    )
-    total = float(weights.sum())
+    # Counts of rows are exact in float32.
+    marks = present.astype(np.float32) if weights is None else present
+    pairs = np.zeros(empty.scatter.shape, marks.dtype)
+    add_squares(pairs, marks)
+    pairs = (pairs if diagonal else mirror(pairs)).astype(np.float64, copy=False)
+    gaps = Gaps(pairs, np.zeros_like(pairs) if diagonal else values.T @ present)
+    total = float(counts.sum())
     return replace(empty, rows=len(block), weight=total, origin=origin, offset=offset, gaps=gaps)

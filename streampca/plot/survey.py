@@ -105,7 +105,7 @@ def _parts(
     with (
         feed.explaining(),
         run.one_pass("Drawing", feed.source, max(1, cuts.rereads)),
-        running(run.resources, min(slots, _MOST_TASKS)) as runner,
+        running(run.resources, feed.source, min(slots, _MOST_TASKS)) as runner,
     ):
         waves = ([rows] for rows in cuts.ranges())
         jobs = run.each(runner, waves, lambda wave: feed.job(runner, task_of(wave[0]), wave[0]))

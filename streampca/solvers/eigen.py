@@ -1,9 +1,11 @@
 """The leading eigenpairs of a scatter or Gram matrix in memory, by the cheapest sure way."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,8 +19,9 @@ from streampca.solvers.rank import Wanted
 REPEATABLE_SIZE = 4096
 # Products in memory are cheap, so iterate until the vectors too are good to about seven digits.
 _POLISHED = 1e-8
-# In vectors of the matrix's size for each vector of a block: the basis, a restart and temporaries.
-_KRYLOV_BLOCKS = 11
+_ENOUGH = 1e-2
+# The blocks that a step holds beside the basis.
+_KRYLOV_TEMPORARIES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +52,15 @@ def leading(matrix: Array, factors: Array, wanted: Wanted, room: float, spare: i
     Only the lower triangle is read. The upper one is scratch space.
     """
     size = len(matrix)
-    most = min(size // 12, int(room / (8 * size * _KRYLOV_BLOCKS * 1.25)))
+    counts = range(1, size // 12 + 1)
+    most = bisect_right(counts, room, key=partial(_krylov_bytes, size))
     first = wanted.fixed or (24 if isinstance(wanted.rank, float) else size)
     if _suits_krylov(size, first) and first <= most:
         search = iterate(matrix, factors, wanted, most, steps=size, goal=_POLISHED)
-        if search and (count := wanted.count(search.trusted)) and search.shortfall(count) < 1e-2:
+        count = search and wanted.count(search.trusted)
+        if search and count and search.shortfall(count) < _ENOUGH:
             return Eigen(search.values[:count], search.vectors(min(count + spare, search.width)))
+        del search
     if _whole_bytes(size) <= room:
         return _whole(matrix, factors, wanted, spare)
     return _subset(matrix, factors, wanted, room, spare)
@@ -66,15 +72,29 @@ def iterate(
     """Search until the goal is met, or until LAPACK would have been the faster."""
     mirror(matrix)
     search: krylov.Search | None = krylov.Search.start(len(matrix), wanted)
-    allowance = len(matrix)
+    allowance, shortfall = len(matrix), np.inf
     while search and not search.is_complete and search.steps < steps and allowance > 0:
-        allowance -= len(search.block)
-        image = (search.block * factors) @ matrix * factors
-        search = krylov.advance(search, image, most_vectors=6 * len(search.block))
-        if (count := wanted.count(search.trusted)) and search.shortfall(count) <= goal:
+        width, earlier = len(search.block), shortfall
+        image = (search.block * factors) @ matrix
+        image *= factors
+        search = krylov.advance(search, image, _basis_size(width))
+        count, allowance = wanted.count(search.trusted), allowance - width
+        shortfall = search.shortfall(count) if count else np.inf
+        late = 3 * allowance < 2 * len(matrix)
+        if shortfall <= goal or (late and _is_hopeless(earlier, shortfall, allowance / width)):
             break
         search = krylov.widened(search, wanted, most)
     return search
+
+
+def _is_hopeless(earlier: float, now: float, steps_left: float) -> bool:
+    """Whether it would fall short even at three times the pace of its last step."""
+    return now < earlier < np.inf and now * (now / earlier) ** (3 * max(0, steps_left)) > _ENOUGH
+
+
+def _basis_size(block: int) -> int:
+    """Each step decomposes a matrix of this size, so wide blocks keep fewer of their past."""
+    return max(3 * block, min(6 * block, 1536))
 
 
 def _suits_krylov(size: int, count: int) -> bool:
@@ -82,7 +102,9 @@ def _suits_krylov(size: int, count: int) -> bool:
 
 
 def _krylov_bytes(size: int, count: int) -> float:
-    return 8 * size * _KRYLOV_BLOCKS * krylov.block_for(count)
+    block = krylov.block_for(count)
+    basis = _basis_size(block)
+    return 8 * size * (basis + _KRYLOV_TEMPORARIES * block) + krylov.projection_bytes(basis)
 
 
 def _whole_bytes(size: int) -> float:

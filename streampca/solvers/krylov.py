@@ -62,6 +62,11 @@ def block_for(count: int) -> int:
     return -(-(count + max(8, count // 4)) // 8) * 8
 
 
+def projection_bytes(vectors: int) -> int:
+    """The matrix projected on a basis, and what it takes to decompose it."""
+    return 6 * 8 * vectors**2
+
+
 def shortfall(values: Array, residuals: Array, count: int) -> float:
     """A Ritz value is off by at most its residual r, and by about r² over its gap to the rest."""
     gaps = values[:count] - (values[-1] + residuals[-1])

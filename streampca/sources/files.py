@@ -86,6 +86,8 @@ def _members(location: Location) -> list[Location]:
 
 
 def _is_zarr(folder: Location) -> bool:
+    if folder.is_remote and folder.suffix == ".zarr":
+        return True
     return any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -83,7 +84,7 @@ class DenseMatrix(Matrix):
         dtype = decode(np.zeros(1, native)).dtype if decode else native
         return cls(layout.matrix_shape, dtype, array, layout, decode)
 
-    @property
+    @cached_property
     def row_bands(self) -> Bands:
         return self._bands(0)
 
@@ -105,11 +106,13 @@ class DenseMatrix(Matrix):
         return max(step, SLAB_BYTES // max(1, width * self.array.dtype.itemsize))
 
     def reading_bytes(self, rows: int, step: int) -> float:
-        slab = min(rows, max(self._slab_rows(step, self.shape[1]), self.row_bands.largest))
-        copies = 1 if self.array.streams_rows and self.layout.rows_lead else 2
-        # A chunk passes through its stored, inflated and unshuffled forms.
-        chunk_bytes = 4 * prod(self.array.chunks) * self.array.dtype.itemsize
-        return copies * slab * self.row_bytes + chunk_bytes
+        array, layout, wanted = self.array, self.layout, self._slab_rows(step, self.shape[1])
+        slab = min(rows, max(wanted, self.row_bands.largest))
+        copies = 1 if layout.rows_lead and array.reads_in_place else 2
+        # A chunk that holds whole rows is decoded straight into its place.
+        direct = layout.rows_lead and array.chunks[1:] == array.shape[1:] and not self.decode
+        chunk_bytes = prod(array.chunks) * array.dtype.itemsize
+        return copies * slab * self.row_bytes + (array.chunk_copies + (not direct)) * chunk_bytes
 
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         bands, wanted = self.row_bands, self._slab_rows(step, len(columns))

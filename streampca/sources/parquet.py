@@ -28,7 +28,7 @@ pq = require("pyarrow.parquet", "Reading Parquet")
 
 _BATCH_BYTES = 8 * MIB
 # The dictionary and the page that the decoder holds for each column, at pyarrow's usual sizes.
-_COLUMN_BYTES = 1.5 * MIB
+_COLUMN_BYTES = 3.25 * MIB
 
 
 def open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
@@ -223,9 +223,10 @@ class ParquetMatrix(Matrix):
 
     def reading_bytes(self, rows: int, step: int) -> float:
         group_bytes = self.groups.largest * self.row_bytes
-        pages = min(group_bytes, len(self.columns) * _COLUMN_BYTES)
+        pages = min(4.5 * group_bytes, len(self.columns) * _COLUMN_BYTES)
         fetched = group_bytes if self.location.is_remote else 0
-        return 4 * min(self.shape[0], self._batch_rows(step)) * self.row_bytes + pages + fetched
+        batch = min(self.shape[0], self._batch_rows(step)) * self.row_bytes
+        return (7 if self.is_list else 4) * batch + pages + fetched
 
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         names = list(self.columns if self.is_list else self.columns[columns.start : columns.stop])

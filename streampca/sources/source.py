@@ -67,7 +67,7 @@ class Source:
     def dtype(self) -> np.dtype:
         return np.result_type(*{one.matrix.dtype for one in self.inputs})
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
         return not any(one.origin and one.origin.location.is_remote for one in self.inputs)
 
@@ -130,7 +130,8 @@ class Source:
         """How the shape is read."""
         first, (rows, columns) = self.first, self.shape
         stored = " × ".join(f"{size:,}" for size in first.layout.shape)
-        text = f"{self.name}: {rows:,} rows × {columns:,} columns, {first.stored_dtype.name}"
+        size = f"{rows:,} row{'s' * (rows != 1)} × {columns:,} column{'s' * (columns != 1)}"
+        text = f"{self.name}: {size}, {first.stored_dtype.name}"
         if first.matrix.nonzeros is not None:
             text += ", sparse"
         if not first.layout.sample_axes:

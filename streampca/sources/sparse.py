@@ -52,7 +52,7 @@ class SparseMatrix(Matrix):
     def reading_bytes(self, rows: int, step: int) -> float:
         chunks = 3 * (self.data.chunks[0] + self.indices.chunks[0]) * 8
         # Turning columns into rows holds the runs, their stack and its transpose in turn.
-        return chunks + (1 if self.by_row else 2.5) * super().reading_bytes(rows, step)
+        return chunks + (1 if self.by_row else 2.1) * super().reading_bytes(rows, step)
 
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         if self.by_row:

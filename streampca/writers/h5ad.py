@@ -87,10 +87,10 @@ class H5adWriter(Writer):
             unused(re.sub("[/\0]", "_", name), taken): _values(label, rows)
             for name, label in self.output.labels.items()
         }
-        index = columns.pop("obs_names" if "obs_names" in columns else "index", rows)
+        index = columns.pop("obs_names" if "obs_names" in columns else "index", None)
         series = {name: pd.Series(values, dtype=values.dtype) for name, values in columns.items()}
-        names = pd.Index(plain_values(np.asarray(index).astype(object)), object)
-        return pd.DataFrame(series, rows).set_axis(names)
+        names = list(map(str, rows)) if index is None else plain_values(index.astype(object))
+        return pd.DataFrame(series, rows).set_axis(pd.Index(names, object))
 
 
 def _values(label: Label, rows: range) -> Array:

@@ -37,11 +37,13 @@ class ParquetWriter(Writer):
             use_dictionary=packed,
             compression=compression,
             write_statistics=packed,
+            write_batch_size=2**16,
         )
         self.file = self.handles.enter_context(file)
 
     def write(self, rows: range, block: Array) -> None:
-        by_column = np.empty(block.shape[::-1], block.dtype)
+        # Rows of an odd length keep the transposing copy from thrashing the cache.
+        by_column = np.empty((block.shape[1], len(block) | 16), block.dtype)[:, : len(block)]
         copy_into(by_column.T, block)
         columns = [_column(label, rows) for label in self._labels.values()]
         columns += map(pa.array, by_column)

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import zarr
 
-from streampca.arrays import Array
+from streampca.arrays import Array, Box
 from streampca.containers.zarr import store_at
 from streampca.errors import MissingFileError
 from streampca.locations import Location
 from streampca.publish import writing
 from streampca.sources.layout import EvenBands, Layout, whole_bands
-from streampca.writers.base import write_regions
 from streampca.writers.tree import TreeWriter
 
 _LABEL_CHUNK = 2**17
@@ -68,12 +67,8 @@ class ZarrWriter(TreeWriter):
     def finish(self) -> None:
         with warnings.catch_warnings(action="ignore"):  # That version 3 does not define it yet.
             zarr.consolidate_metadata(self._tree.store)
-        files = self.location.filesystem
         for key in sorted(self._documents, key=len, reverse=True):
-            path = (self.location / key).path
-            if not self.location.is_remote:
-                files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            files.pipe_file(path, self._documents[key].to_bytes())
+            _put(self.location / key, self._documents[key].to_bytes())
 
 
 def _chunks(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
@@ -96,4 +91,21 @@ def _write(
         # A worker that does not share the client's disk would write where no one looks.
         if not location.is_remote and not location.exists():
             raise MissingFileError(f"{location}: its draft folder is not there.")
-        write_regions(_array(location, metadata, name), layout, rows, block)
+        for box, view in layout.regions(rows, range(block.shape[1]), block):
+            _write_chunk(location / name, metadata, box, view)
+
+
+def _write_chunk(array: Location, metadata: Any, box: Box, values: Array) -> None:
+    """With no compressor, a chunk is its bytes, which zarr-python would only copy about."""
+    shape = metadata.chunks
+    numbers = tuple(side.start // size for side, size in zip(box, shape, strict=True))
+    if values.shape != shape:
+        values = np.pad(values, [(0, gap) for gap in np.subtract(shape, values.shape)])
+    stored = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+    _put(array / metadata.encode_chunk_key(numbers), stored.reshape(-1).view(np.uint8).data)
+
+
+def _put(file: Location, content: Any) -> None:
+    if not file.is_remote:
+        os.makedirs(os.path.dirname(file.path), exist_ok=True)
+    file.filesystem.pipe_file(file.path, bytes(content) if file.is_remote else content)

@@ -47,7 +47,7 @@ def packing_of(node: Node) -> Packing | None:
     dtype = np.dtype(f"u{signed.itemsize}") if unsigned else signed
 
     def stored(value: Any, exactly: bool = False) -> list[Any]:
-        return list(_as_stored(value, signed, exactly).view(dtype))
+        return [] if value is None else list(_as_stored(value, signed, exactly).view(dtype))
 
     fill = node.attribute("_FillValue", node.implied_fill)
     missing = [
