@@ -21,7 +21,7 @@ def main():
     parser.add_argument("names", nargs="*", help="run only these workloads or cases")
     parser.add_argument("--data", type=Path, default=Path("benchmark-data"), help="kept for reuse")
     parser.add_argument("--seed", type=int, help="of the sweep; default: a new one each time")
-    parser.add_argument("--quick", action="store_true", help="leave out the slow peers")
+    parser.add_argument("--quick", action="store_true", help="slow peers on table only")
     parser.add_argument("--chart", type=Path, help="draw the headline figures into this file")
     arguments = parser.parse_intermixed_args()
     arguments.data.mkdir(exist_ok=True)

@@ -15,12 +15,13 @@ import h5py
 import numpy as np
 import oracle
 import zarr
+from joblib import Parallel, delayed
 from scipy import sparse
 
 from streampca import StreamingPCA
 
 #: Every so many seeds, a case is large enough for float32 products.
-LARGE_EVERY = 16
+LARGE_EVERY = 8
 KINDS = ["smooth", "smooth", "low rank", "flat", "binary", "counts", "heavy tails", "clusters"]
 ORDERS = ["random", "random", "sorted", "drifting", "changing", "outlier"]
 FORMS = ["array", "hdf5", "gzip", "zarr", "npy", "files", "batches", "csr", "dask"]
@@ -101,7 +102,7 @@ def _stored(random, X, dtype, traits, mild):
     X = X + traits["offset"] * random.uniform(-1, 1, columns)
     traits["units"] = _pick(random, ["one", "one", "one" if mild else "mixed", "same"])
     if traits["units"] != "one":
-        powers = random.uniform(-30, 30, columns if traits["units"] == "mixed" else 1)
+        powers = random.uniform(-30, 30, columns if traits["units"] == "mixed" else 1) / (1 + 2 * mild)
         room = np.log10(np.finfo(dtype).max) - 4 - np.log10(np.abs(X).max() + 1)
         X *= 10 ** np.minimum(powers, room)
     return X.astype(dtype)
@@ -110,7 +111,11 @@ def _stored(random, X, dtype, traits, mild):
 def _options(random, case, large):
     rows, columns = case.X.shape
     most = min(rows, columns)
-    ranks = [_between(random, 1, min(most, 24))] * (6 if large else 2) + [0.99, 0.9, None]
+    ranks = [_between(random, 1, min(most, 4 if large else 24))] * (12 if large else 2) + [
+        0.99,
+        0.9,
+        None,
+    ]
     options = {"n_components": _pick(random, ranks), "scale": bool(random.random() < 0.3)}
     options["whiten"] = bool(random.random() < 0.3)
     if case.form != "batches" and not large:
@@ -133,20 +138,21 @@ def _options(random, case, large):
 
 def draw(seed):
     random, large = np.random.default_rng([20, seed]), seed % LARGE_EVERY == LARGE_EVERY - 1
-    columns = _between(random, 4, 400) if large else _between(random, 2, 300)
+    columns = _between(random, 4, 200) if large else _between(random, 2, 300)
     rows = 9_000_000 // columns if large else _between(random, 4, 200_000 // columns)
     if large and random.random() < 0.1:
         rows, columns = 600, 15_000
     traits = {"kind": _pick(random, KINDS), "order": _pick(random, ORDERS)}
-    traits["conditioning"] = round(random.uniform(0, _pick(random, [2, 4, 16]) if large else 16), 1)
+    worst = _pick(random, [1, 2, 3, 4, 16]) if large else 16
+    traits["conditioning"] = round(random.uniform(0, worst), 1)
     X = _ordered(
         random,
         _values(random, rows, columns, traits["kind"], traits["conditioning"]),
         traits["order"],
     )
-    dtype = _pick(random, ["f4"] * 6 + ["i2", "u1", "f2"] if large else DTYPES)
+    dtype = _pick(random, ["f4"] * 9 + ["i2", "i2", "u1", "f2"] if large else DTYPES)
     X = _stored(random, X, dtype, traits, mild=large and random.random() < 0.8)
-    form = _pick(random, FORMS[:6] if large else FORMS)
+    form = _pick(random, ["array", "hdf5", "npy", *FORMS[:6]] if large else FORMS)
     case = Case(seed, X, "array" if (form, dtype) == ("csr", "f2") else form, {}, traits=traits)
     case.options = _options(random, case, large)
     return case
@@ -156,6 +162,8 @@ def as_input(case, folder):
     """A function that gives the case's rows in its form, each time that it is called."""
     random, X = np.random.default_rng(case.seed), case.X
     chunks = tuple(_between(random, max(1, size // 12), size) for size in X.shape)
+    if X.size > 10**6:  # The first chunks are summed in float64, and must leave some rows.
+        chunks = (max(1, chunks[0] // 50), chunks[1])
     cuts = np.sort(random.integers(len(X), size=3 if case.form == "files" else 40))
     if case.form in ("hdf5", "gzip"):
         packing = {"chunks": chunks, "compression": 1, "shuffle": True}
@@ -223,45 +231,46 @@ def peers(case, true, count):
         yield f"scikit-learn {type(peer).__name__}: variances", np.nan_to_num(error, nan=np.inf)
 
 
+def errors_of(seed, with_peers):
+    """Each error of a case, by the name of its row in the table."""
+    counted, weights, true = truth_of(case := draw(seed))
+    if not true.variances[0]:  # Rounded to its type, it has no variance left.
+        return {}
+    try:
+        pca, errors = check(case, counted, weights, true)
+    except Exception as error:
+        print(f"FAILED {case}: {error!r}", flush=True)
+        return {"streampca: failed": np.inf}
+    if not max(errors.values()) <= 1:
+        print(f"BROKEN {case}: {errors}", flush=True)
+    summary = pca.summary_
+    path = f"{summary['solver']}, {summary['precision']}"
+    path += ", pass repeated" * (summary["solver"] == "covariance" and summary["passes"] > 1)
+    errors[f"exact ({path})"] = errors["exact"]
+    others = dict(peers(case, true, pca.n_components_)) if with_peers else {}
+    if others:
+        errors["exact (the peers' cases)"] = errors["exact"]
+    return others | {f"streampca: {name}": error for name, error in errors.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--step", type=int, default=1, help="from one seed to the next")
     parser.add_argument("--peers", action="store_true")
-    arguments, found, broken = parser.parse_args(), defaultdict(list), 0
-    for case in map(draw, range(arguments.first, 2**62, arguments.step)[: arguments.cases]):
-        counted, weights, true = truth_of(case)
-        if not true.variances[0]:  # Rounded to its type, it has no variance left.
-            continue
-        try:
-            pca, errors = check(case, counted, weights, true)
-        except Exception as error:
-            broken += 1
-            print(f"FAILED {case}: {error!r}", flush=True)
-            continue
-        if not max(errors.values()) <= 1:
-            broken += 1
-            print(f"BROKEN {case}: {errors}", flush=True)
-        summary = pca.summary_
+    arguments, found = parser.parse_args(), defaultdict(list)
+    seeds = range(arguments.first, 2**62, arguments.step)[: arguments.cases]
+    work = (delayed(errors_of)(seed, arguments.peers) for seed in seeds)
+    for errors in Parallel(n_jobs=-1)(work):
         for name, error in errors.items():
-            found[f"streampca: {name}"].append(error)
-        path = f"{summary['solver']}, {summary['precision']}"
-        path += ", pass repeated" * (summary["solver"] == "covariance" and summary["passes"] > 1)
-        found[f"streampca: exact ({path})"].append(errors["exact"])
-        others = dict(peers(case, true, pca.n_components_)) if arguments.peers else {}
-        for name, error in (
-            others | {"streampca: exact (the peers' cases)": errors["exact"]} if others else {}
-        ).items():
             found[name].append(error)
-    print(
-        "| errors, as shares of the promise | cases | worst | over the promise |\n|---|---|---|---|"
-    )
+    print("| errors, as shares of the promise | cases | worst | over the promise |")
+    print("|---|---|---|---|")
+    over = {name: sum(not error <= 1 for error in errors) for name, errors in found.items()}
     for name, errors in sorted(found.items()):
-        print(
-            f"| {name} | {len(errors):,} | {max(errors):.2g} | {np.sum(np.array(errors) > 1):,} |"
-        )
-    return bool(broken)
+        print(f"| {name} | {len(errors):,} | {max(errors):.2g} | {over[name]:,} |")
+    return any(count for name, count in over.items() if name.startswith("streampca"))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ _CHOICES = {
 }
 #: The settings that give a model its meaning. Models combine only where these agree.
 STATISTICAL = ("scale", "whiten", "feature_weight", "missing", "preprocess", "columns")
+_MARGIN, _MOST_MARGIN = 0.12, 200e6
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,20 @@ class Resources:
         return budget
 
     @property
+    def usable(self) -> float:
+        """The most bytes whose margin too fits the budget."""
+        return max(self.budget / (1 + _MARGIN), self.budget - _MOST_MARGIN)
+
+    @property
     def threads(self) -> int:
         from dask.system import cpu_count
 
         return int(self.workers or cpu_count())
+
+
+def with_margin(arrays: float) -> float:
+    """The memory that a process takes for some bytes of arrays, since the allocator keeps more."""
+    return arrays + min(_MARGIN * arrays, _MOST_MARGIN)
 
 
 def checked_rank(rank: Any) -> Rank:

@@ -15,7 +15,7 @@ from streampca.moments.float32 import rounding_error
 from streampca.moments.summary import BadValue, Gaps, Moments, merge
 from streampca.recipe import Recipe
 from streampca.settings import Rank, Resources
-from streampca.solvers.eigen import leading, solve_threads
+from streampca.solvers.eigen import REPEATABLE_SIZE, all_values, leading, solve_threads
 from streampca.solvers.rank import tolerance
 
 
@@ -68,7 +68,7 @@ def solve(state: State, resources: Resources) -> Model:
     recipe, moments = state.recipe, state.moments
     factors, wanted = problem_of(recipe, moments)
     held = moments.scatter.nbytes * (3 if moments.gaps else 1)
-    room = resources.budget - resources.resident - held
+    room = resources.usable - resources.resident - held
     try:
         with blas_threads(solve_threads(len(factors), resources.threads)):
             eigen = leading(moments.scatter, factors, wanted, room)
@@ -100,6 +100,20 @@ def with_rank(
     state.check_has_sums(f"give more than the {model.count if model else 0} components it holds")
     larger = solve(replace(state, recipe=state.recipe.asking(rank)), resources)
     return replace(larger.following(model), id=model.id, drift=model.drift) if model else larger
+
+
+def with_whole_spectrum(
+    model: Model, load_state: Callable[[], State], resources: Resources
+) -> Model:
+    """The model with all its variances, where its sums can give them in a few seconds."""
+    size = int(model.used.sum())
+    cheap = size <= REPEATABLE_SIZE and 5 * 8 * size**2 <= resources.usable - resources.resident
+    if len(model.spectrum) >= model.limit or model.facts.solver != "covariance" or not cheap:
+        return model
+    moments = load_state().moments
+    values = all_values(moments.scatter, problem_of(model.recipe, moments)[0])
+    further = values[len(model.spectrum) : model.limit].clip(0) / (moments.weight - 1)
+    return replace(model, spectrum=np.append(model.spectrum, further))
 
 
 def merge_states(parts: Iterator[State], names: Sequence[str]) -> State:

@@ -82,6 +82,13 @@ def test_cumulative_names_the_k_that_a_fit_would_choose(ax):
     assert texts(ax.get_legend().get_texts())[1:] == wanted
 
 
+def test_cumulative_finds_the_variances_that_a_small_k_left_unsolved(ax):
+    X = make_data(1500, 600, decay=0.97)
+    plot.cumulative(StreamingPCA(2, solver="covariance").fit(X), ax=ax)
+    wanted = [f"{s:.0%}: k = {StreamingPCA(s).fit(X).n_components_}" for s in (0.9, 0.95, 0.99)]
+    assert texts(ax.get_legend().get_texts())[1:] == wanted
+
+
 def test_cumulative_does_not_guess_past_the_known_variances(ax):
     model = StreamingPCA(2).fit(B)._model
     plot.cumulative(replace(model, spectrum=model.variances), ax)

@@ -18,7 +18,7 @@ from streampca import InputError, SettingsError, StreamingPCA
 SOLVERS = ["covariance", "gram", "iterative"]
 
 
-@pytest.mark.parametrize("seed", [*range(64), *range(64 + LARGE_EVERY - 1, 160, LARGE_EVERY)])
+@pytest.mark.parametrize("seed", range(10 * LARGE_EVERY))
 def test_a_slice_of_the_campaign(seed):
     case = draw(seed)
     assert max(check(case, *truth_of(case))[1].values()) <= 1, str(case)

@@ -117,7 +117,8 @@ def main(arguments):
         workload = (NINE | MORE)[name]
         path = workload.path(arguments.data)
         ours = _run(name, workload, path, "streampca_project" if name == "project" else "streampca")
-        tools = [tool for tool in workload.peers if not (arguments.quick and tool in _SLOW)]
+        skipped = _SLOW if arguments.quick and name != "table" else ()
+        tools = [tool for tool in workload.peers if tool not in skipped]
         peers = {tool: seconds for tool in tools if (seconds := _run(name, workload, path, tool))}
         loaded = peers.get("in_memory")
         streaming = {tool: peers[tool] for tool in peers if tool != "in_memory"} or peers

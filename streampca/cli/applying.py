@@ -22,15 +22,20 @@ from streampca.sources.opening import open_files
 log = logging.getLogger("streampca")
 
 
-def solved_model(location: Location, k: str | None, resources: Resources) -> Model:
+def solved_file(location: Location) -> Fitted:
     fitted = Fitted.load(location)
     if fitted.model is None:
         raise ModelError(
             f"{location}: this is a part, whose sums are not solved. Make a model of it, and of "
             "any other parts, with: streampca merge PART... -o MODEL"
         )
+    return fitted
+
+
+def solved_model(location: Location, k: str | None, resources: Resources) -> Model:
+    fitted = solved_file(location)
     if k is None:
-        return fitted.model
+        return fitted.solved(None, resources)
     return fitted.with_rank(rank := values.rank_of(k), resources).solved(rank, resources)
 
 

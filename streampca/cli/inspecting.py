@@ -62,7 +62,7 @@ def report(
     read: Read,
     means: Means,
 ) -> dict[str, Any]:
-    from streampca.cli.applying import solved_model
+    from streampca.cli.applying import solved_file
     from streampca.engine.export import protected_by, reading_for
     from streampca.report import write_report
 
@@ -70,7 +70,7 @@ def report(
         raise SettingsError("--color needs --scores, whose points it colours.")
     run, given = Run(values.resources_of(means)), values.reading_of(read)
     home, out = (Location.of(path, given.storage_options) for path in (model, output))
-    solved = solved_model(home, None, run.resources)
+    solved = solved_file(home).for_curves(None, run.resources)
     reading = reading_for("data", solved, given)
     source = open_files(find_files(scores, reading), reading) if scores else None
     target = Target(out, overwrite, [home, *(protected_by(source) if source else ())])

@@ -29,7 +29,7 @@ from streampca.settings import Rank, Resources, Settings
 from streampca.sources.input import Reading
 from streampca.sources.opening import open_files
 from streampca.sources.source import Source
-from streampca.state import State, merge_states, with_rank
+from streampca.state import State, merge_states, with_rank, with_whole_spectrum
 
 _NOTHING_ADDED = {"rows_added": 0, "rows_verified": 0, "inputs_added": [], "inputs_skipped": []}
 
@@ -173,6 +173,10 @@ class Fitted:
     def with_rank(self, rank: Rank, resources: Resources) -> "Fitted":
         model = with_rank(None if self.is_stale else self.model, self.state, rank, resources)
         return replace(self.copy(), model=model, is_stale=False)
+
+    def for_curves(self, rank: Rank, resources: Resources) -> Model:
+        """The model with the variances past its k, which a solve for a small k does not find."""
+        return with_whole_spectrum(self.solved(rank, resources), self.state, resources)
 
     def summary(self) -> dict[str, Any]:
         own = self.model if self.model and not self.is_stale else self.state()

@@ -19,7 +19,7 @@ from streampca.errors import BudgetError, InputError, size_text
 from streampca.model import Model
 from streampca.moments.preprocess import sees_whole_rows
 from streampca.projection import Buffers, Operation
-from streampca.settings import Resources
+from streampca.settings import Resources, with_margin
 from streampca.sources.lazy import LazyMatrix, computed
 from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
@@ -102,7 +102,7 @@ class Projection:
 
     def plan(self, resources: Resources) -> tuple[Cuts, int, float]:
         """The tasks, how many fit at once, and the predicted peak memory."""
-        source, mapping, budget = self.feed.source, self.mapping, resources.budget
+        source, mapping, budget = self.feed.source, self.mapping, resources.usable
         result_bytes = self.shape[1] * mapping.dtype.itemsize
         arrays = sum(getattr(held, "nbytes", 0) for held in vars(mapping.operation).values())
         base = resident_bytes(source, resources) + 3 * arrays
@@ -118,12 +118,13 @@ class Projection:
         task = work + tasks.reading_bytes(source, cuts.task_rows, mapping.block_rows) + results
         if (need := base + task + 2 * results) > budget:
             raise BudgetError(
-                f"{source.name}: this pass needs {size_text(need)}, and the memory budget is "
-                f"{size_text(budget)}. Raise memory (--memory), or use smaller chunks."
+                f"{source.name}: this pass needs {size_text(with_margin(need))}, and the memory "
+                f"budget is {size_text(resources.budget)}. Raise memory (--memory), or use "
+                "smaller chunks."
             )
         slots = 1 + int((budget - need) // max(task, 1))
         busy = min(slots, threads_for(resources, source), max(1, cuts.count))
-        return cuts, slots, need + (busy - 1) * task
+        return cuts, slots, with_margin(need + (busy - 1) * task)
 
     def summary(self, resources: Resources) -> dict[str, Any]:
         cuts, _, memory = self.plan(resources)

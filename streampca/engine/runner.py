@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from threading import Semaphore
 from typing import Any, NamedTuple
@@ -160,9 +160,8 @@ class _Cluster(Runner):
     def _finishes(self, future: Any, seconds: float) -> bool:
         self._capacity()
         # `distributed.wait` serves only the default client.
-        deadline = time.monotonic() + seconds
-        while not future.done() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        with suppress(TimeoutError):
+            future.exception(seconds)
         return future.done()
 
 

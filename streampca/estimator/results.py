@@ -50,6 +50,10 @@ class Results:
         return self._fitted.solved(checked_rank(self.n_components), self._resources)
 
     @property
+    def _model_for_curves(self) -> Model:
+        return self._fitted.for_curves(checked_rank(self.n_components), self._resources)
+
+    @property
     def components_(self) -> Array:
         """The orthonormal components, of shape (k, n)."""
         return _read_only(self._model.components)

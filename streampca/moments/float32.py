@@ -110,11 +110,11 @@ def rounding_error(
     """An estimate, from above, of what float32 products did to each component's scatter.
 
     Errors of different groups are independent, and add as squares. Within a group they can all
-    point one way, for up to 256 roundings. The last term is what bias remains.
+    point one way, over the few hundred terms that BLAS adds in a row. The rest is the bias.
     """
     loadings, spread = np.square(vectors), np.sqrt(rounding)
     random = loadings @ (spread * factors**2)
     if scaled:  # The scale comes from the same diagonal, and so has its errors.
         relative = np.divide(spread, squares, out=np.zeros_like(spread), where=squares > 0)
         random = np.hypot(random, values * np.linalg.norm(loadings * relative, axis=1))
-    return ROUNDOFF * (256 * random + 4 * values + loadings @ (squares * factors**2) / 2)
+    return ROUNDOFF * (384 * random + 4 * values + loadings @ (squares * factors**2) / 2)

@@ -13,13 +13,15 @@ def is_model(given: Any) -> bool:
     return isinstance(given, Model) or hasattr(type(given), "_model")
 
 
-def model_of(pca: Any) -> Model:
+def model_of(pca: Any, for_curves: bool = False) -> Model:
     if not is_model(pca):
         raise SettingsError(
             f"pca is a {type(pca).__name__}. Give a fitted StreamingPCA; streampca.load reads one "
             "from a model file."
         )
-    return pca if isinstance(pca, Model) else pca._model
+    if isinstance(pca, Model):
+        return pca
+    return pca._model_for_curves if for_curves else pca._model
 
 
 def new_axes(rows: int = 1, columns: int = 1, **options: Any) -> Any:

@@ -27,7 +27,7 @@ def scree(pca: Any, ax: Any = None, *, log: bool | None = None, most: int | None
     most : int, optional
         The components to show. Default: to a little past k and past 99% of the variance.
     """
-    model, ax = model_of(pca), axes_or_new(ax)
+    model, ax = model_of(pca, for_curves=True), axes_or_new(ax)
     shares = model.spectrum / model.facts.total_variance
     if log is None:
         log = bool(model.variances[model.is_resolved][-1] < 0.01 * model.variances[0])
@@ -45,7 +45,7 @@ def scree(pca: Any, ax: Any = None, *, log: bool | None = None, most: int | None
 
 def cumulative(pca: Any, ax: Any = None, *, most: int | None = None) -> Any:
     """The share of the variance that k components retain, with the k for 90, 95 and 99%."""
-    model, ax = model_of(pca), axes_or_new(ax)
+    model, ax = model_of(pca, for_curves=True), axes_or_new(ax)
     kept = retained(model)
     chosen = f"k = {model.count:,} retains {percent(kept[model.count - 1])}"
     shown = _draw_curve(ax, model, kept, most, chosen)
@@ -62,7 +62,7 @@ def cumulative(pca: Any, ax: Any = None, *, most: int | None = None) -> Any:
 
 def reconstruction_error(pca: Any, ax: Any = None, *, most: int | None = None) -> Any:
     """The root mean square error of the training rows, over their own deviation, against k."""
-    model, ax = model_of(pca), axes_or_new(ax)
+    model, ax = model_of(pca, for_curves=True), axes_or_new(ax)
     errors = relative_errors(model)
     chosen = f"k = {model.count:,}: {percent(errors[model.count - 1])}"
     _draw_curve(ax, model, errors, most, chosen)
@@ -73,7 +73,7 @@ def reconstruction_error(pca: Any, ax: Any = None, *, most: int | None = None) -
 
 def compression(pca: Any, ax: Any = None, *, most: int | None = None) -> Any:
     """The values in the data, over those in the scores, components and mean, against k."""
-    model, ax = model_of(pca), axes_or_new(ax)
+    model, ax = model_of(pca, for_curves=True), axes_or_new(ax)
     ratios = compression_ratios(model)
     chosen = f"k = {model.count:,}: {times_text(ratios[model.count - 1])}"
     _draw_curve(ax, model, ratios, most, chosen)

@@ -17,7 +17,7 @@ from streampca.solvers.rank import Wanted
 
 #: Up to this size, a result has the same bytes for any number of workers.
 REPEATABLE_SIZE = 4096
-# Products in memory are cheap, so iterate until the vectors too are good to about seven digits.
+# Small products are cheap, so iterate until the vectors too are good to about seven digits.
 _POLISHED = 1e-8
 _ENOUGH = 1e-2
 # The blocks that a step holds beside the basis.
@@ -56,7 +56,8 @@ def leading(matrix: Array, factors: Array, wanted: Wanted, room: float, spare: i
     most = bisect_right(counts, room, key=partial(_krylov_bytes, size))
     first = wanted.fixed or (24 if isinstance(wanted.rank, float) else size)
     if _suits_krylov(size, first) and first <= most:
-        search = iterate(matrix, factors, wanted, most, steps=size, goal=_POLISHED)
+        goal = _POLISHED if size <= REPEATABLE_SIZE else _ENOUGH / 10
+        search = iterate(matrix, factors, wanted, most, steps=size, goal=goal)
         count = search and wanted.count(search.trusted)
         if search and count and search.shortfall(count) < _ENOUGH:
             return Eigen(search.values[:count], search.vectors(min(count + spare, search.width)))
@@ -113,6 +114,11 @@ def _whole_bytes(size: int) -> float:
 
 def _subset_bytes(size: int, count: int) -> float:
     return 8 * size * (2 * count + 512)
+
+
+def all_values(matrix: Array, factors: Array) -> Array:
+    """Every eigenvalue, largest first."""
+    return np.linalg.eigvalsh(matrix * factors * factors[:, np.newaxis], "L")[::-1]
 
 
 def _whole(matrix: Array, factors: Array, wanted: Wanted, spare: int) -> Eigen:

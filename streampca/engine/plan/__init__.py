@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from streampca.engine import tasks
 from streampca.engine.plan.covariance import plan_covariance
-from streampca.engine.plan.demand import MARGIN, Demand, Plan, resident_bytes
+from streampca.engine.plan.demand import Demand, Plan, resident_bytes
 from streampca.engine.plan.gram import plan_gram
 from streampca.engine.plan.iterative import plan_iterative
 from streampca.errors import BudgetError, size_text
+from streampca.settings import with_margin
 
 __all__ = ["Demand", "Plan", "plan_fit", "resident_bytes"]
 
@@ -41,7 +42,7 @@ def plan_fit(demand: Demand) -> Plan:
 
 def _planned(solver: str, demand: Demand) -> Plan:
     plan = _PLANNERS[solver](demand)
-    return replace(plan, memory=plan.memory * MARGIN, budget=demand.resources.budget)
+    return replace(plan, memory=with_margin(plan.memory), budget=demand.resources.budget)
 
 
 def _checked(plan: Plan, demand: Demand) -> Plan:

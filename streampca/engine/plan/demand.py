@@ -23,8 +23,6 @@ DENSE_RATE, SPARSE_RATE, _LOCAL_READ, _REMOTE_READ = 200e9, 40e9, 4e9, 2e8
 _LEAST_FLOAT32 = 32 * MIB
 # What the libraries that some inputs load take up.
 _SPARSE_LIBRARIES, _PARQUET_LIBRARIES = 100e6, 80e6
-#: The allocator holds on to more than the arrays take.
-MARGIN = 1.12
 
 
 @dataclass(frozen=True)
@@ -122,7 +120,7 @@ class Demand:
     @property
     def budget(self) -> int:
         """What the arrays may take."""
-        return int(self.resources.budget / MARGIN)
+        return int(self.resources.usable)
 
     def base_bytes(self, per_column: int) -> float:
         """What is held all through: the libraries, the caller's arrays and some for each column."""
