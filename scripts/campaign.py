@@ -102,7 +102,8 @@ def _stored(random, X, dtype, traits, mild):
     X = X + traits["offset"] * random.uniform(-1, 1, columns)
     traits["units"] = _pick(random, ["one", "one", "one" if mild else "mixed", "same"])
     if traits["units"] != "one":
-        powers = random.uniform(-30, 30, columns if traits["units"] == "mixed" else 1) / (1 + 2 * mild)
+        reach = 10 if mild else 30
+        powers = random.uniform(-reach, reach, columns if traits["units"] == "mixed" else 1)
         room = np.log10(np.finfo(dtype).max) - 4 - np.log10(np.abs(X).max() + 1)
         X *= 10 ** np.minimum(powers, room)
     return X.astype(dtype)
