@@ -179,10 +179,8 @@ _gate = cache(Semaphore)
 def _on_worker(version: str, slots: int, function: Callable[..., Any], *results: Any) -> Any:
     from distributed import get_worker
 
-    import streampca
-
     worker = f"The worker {get_worker().address}"
-    _check_version(streampca.__version__, version, worker)
+    _check_version(sys.modules["streampca"].__version__, version, worker)
     try:
         with _gate(slots), blas_threads(1):
             return function(*results)
