@@ -135,7 +135,7 @@ class Model:
             "columns_used": int(self.used.sum()),
             "columns_wholly_missing": self.recipe.width - int(self.used.sum()),
             "constant_columns": self.names_of(constant),
-            "largest_column": self.names_of(spread.argmax(keepdims=True))[0],
+            "largest_column": self.names_of(np.array([spread.argmax()]))[0],
             "largest_column_share": float(spread.max() / facts.total_variance),
             "drift": self.drift and vars(self.drift),
         }

@@ -54,7 +54,7 @@ class Standardiser:
         offset = weights @ values / weights.sum()
         if not np.isfinite(offset).all():
             absent = self._absent(block, at)
-            seen, present = ~absent.all(0), ~absent
+            seen, present = ~np.all(absent, 0), ~absent
             block, absent, present = (array.compress(seen, 1) for array in (block, absent, present))
             origin = np.take_along_axis(block, absent.argmin(0)[np.newaxis], 0)[0].astype(
                 np.float64

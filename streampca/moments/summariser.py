@@ -145,7 +145,7 @@ class Summariser:
             row, column = np.argwhere(infinite)[0]
             raise BadValue("infinity", int(numbers[row]), int(column))
         absent = np.isnan(block)
-        counted, seen = ~absent.all(1), ~absent.all(0)
+        counted, seen = ~np.all(absent, 1), ~np.all(absent, 0)
         self._count(empty_rows=int((~counted).sum()))
         if not counted.any():
             return

@@ -194,7 +194,7 @@ def _move(gaps: Gaps, distance: Array, scatter: Array, cross: Array) -> None:
 def summarise_with_gaps(block: Array, weights: Array | None, diagonal: bool) -> Moments:
     """The summary of a block in which each NaN stands for its column's final mean."""
     absent = np.isnan(block)
-    seen = ~absent.all(0)
+    seen = ~np.all(absent, 0)
     if not seen.all():
         block, absent = block.compress(seen, 1), absent.compress(seen, 1)
     origin = np.take_along_axis(block, absent.argmin(0)[np.newaxis], 0)[0].astype(np.float64)
