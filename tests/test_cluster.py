@@ -125,8 +125,7 @@ def test_an_unreachable_scheduler(cli, monkeypatch, scheduler):
 
 
 def test_a_worker_killed_in_mid_pass(client, monkeypatch):
-    monkeypatch.setattr(tasks, "_USUAL_TASKS", 128)
-    monkeypatch.setattr(tasks, "_LEAST_TASK", 1)
+    monkeypatch.setattr(tasks, "_MOST_TASK", 300_000)
     path = write_h5("x.h5", make_data(300_000, 16))
     address, victim = next(iter(client.run(os.getpid).items()))
     executed = lambda: client.run(lambda dask_worker: dask_worker.state.executed_count)[address]  # noqa: E731

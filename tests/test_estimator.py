@@ -229,3 +229,14 @@ streampca.StreamingPCA(2).fit_transform(numpy.eye(5))
 assert snapshot() == before
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_few_rows_score_as_they_do_among_many(dtype):
+    X = make_data(200, 6).astype(dtype)
+    pca = StreamingPCA(3, scale=True, whiten=True).fit(X)
+    assert pca.transform(X[:1]).dtype == dtype
+    assert_allclose(pca.transform(X[:3]), pca.transform(X)[:3], atol=1e-4)
+    X[1, 4] = np.nan
+    with pytest.raises(InputError, match="row 1, column 4"):
+        pca.transform(X[:3])

@@ -6,6 +6,8 @@ from oracle import score_error
 from support import assert_exact, make_data
 
 from streampca import PrecisionError, StreamingPCA
+from streampca.moments.float32 import rounding_error
+from streampca.moments.summariser import Method, Rows, Summariser
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +81,24 @@ def test_bytes_multiply_exactly():
 def test_same_bytes_for_any_number_of_workers(large, k):
     fits = [StreamingPCA(k, workers=workers).fit(large) for workers in (1, 2, 5)]
     assert len({(pca.components_.tobytes(), pca.transform(large).tobytes()) for pca in fits}) == 1
+
+
+@pytest.mark.parametrize("width", [4, 64])
+@pytest.mark.parametrize("kind", ["rare", "periodic", "runs"])
+def test_the_estimate_covers_values_whose_rounding_recurs(kind, width):
+    random, step = np.random.default_rng(0), 2**18 // width
+    rows = 12 * step + 13
+    X = {
+        "rare": lambda: random.random((rows, width)) < np.logspace(-1, -2.5, width),
+        "periodic": lambda: np.resize(random.standard_normal((448, width)), (rows, width)),
+        "runs": lambda: random.standard_normal((rows // 300 + 1, width)).repeat(300, 0)[:rows],
+    }[kind]().astype(np.float32)
+    summariser = Summariser(width, Method("error", rounded=True), step)
+    for start in range(0, rows, step):
+        summariser.add(Rows(X[start : start + step], None, start))
+    found = summariser.result()
+    values, vectors = np.linalg.eigh(found.scatter, "L")
+    true = np.linalg.svd(X - X.mean(0, np.float64), compute_uv=False)[::-1] ** 2
+    bound = rounding_error(values, vectors.T, found.rounding, found.squares, np.ones(width), False)
+    assert found.rounding.any()
+    assert (np.abs(values - true) <= bound).all()

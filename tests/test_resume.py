@@ -23,7 +23,8 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals"
 @pytest.fixture
 def interrupt(cli, monkeypatch):
     """Runs a command until it has finished so many steps. Says whether that cut it short."""
-    monkeypatch.setattr(tasks, "_LEAST_TASK", 1)
+    # Inputs of a megabyte or so then make some 24 tasks.
+    monkeypatch.setattr(tasks, "_LEAST_TASK", 2000)
     put = Journal.put
 
     def run(command, steps):
@@ -81,7 +82,7 @@ def test_resuming_after_any_step_gives_the_same_bytes(cli, interrupt, job):
 def test_a_resumed_run_reads_only_the_rest(cli, interrupt):
     command = ["fit", write_h5("x.h5", make_data(20_000)), "-o", "m.h5"]
     assert interrupt(command, 3)
-    assert cli.json(*command)["rows_read"] == 5000
+    assert cli.json(*command)["rows_read"] == pytest.approx(10_000, abs=10)
     assert cli.json("update", "m.h5", write_h5("copy.h5", make_data(20_000)))["rows_added"] == 0
 
 

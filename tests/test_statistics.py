@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +15,8 @@ from scipy import sparse
 from support import assert_exact, make_data, write_h5
 
 from streampca import InputError, SettingsError, StreamingPCA
+from streampca.engine import tasks
+from streampca.engine.summing import Summing
 
 SOLVERS = ["covariance", "gram", "iterative"]
 
@@ -172,3 +175,33 @@ def test_inverse_undoes_what_it_can():
 def test_signs_break_ties_by_position():
     X = np.outer(np.arange(10), [-1, 1 + 1e-8, 0.5])
     assert StreamingPCA(1).fit(X).components_[0, 0] > 0
+
+
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+def test_small_batches_with_gaps_wait_and_still_count_rightly(missing):
+    X = make_data(600, 5)
+    X[np.random.default_rng(0).random(X.shape) < 0.05] = np.nan
+    X[:10], X[77] = make_data(10, 5), np.nan
+    pca = StreamingPCA(3, missing=missing)
+    for stop in range(10, 601, 10):
+        pca.partial_fit(X[stop - 10 : stop])
+        gaps = np.isnan(X[:stop])
+        assert pca.n_samples_seen_ == (~(gaps.any(1) if missing == "drop" else gaps.all(1))).sum()
+    whole = StreamingPCA(3, missing=missing).fit(X)
+    assert_allclose(pca.explained_variance_, whole.explained_variance_, rtol=1e-10)
+
+
+def test_rows_stored_in_one_band_are_shared_among_tasks_and_read_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "_LEAST_TASK", 2000)
+    X, path = make_data(9000, 12), tmp_path / "x.h5"
+    with h5py.File(path, "w") as file:
+        file.create_dataset("X", data=X, chunks=(9000, 1))
+    shared, share = [], Summing._summarise_share
+    monkeypatch.setattr(Summing, "_summarise_share", lambda *a: shared.append(a[1]) or share(*a))
+    weights = np.random.default_rng(0).integers(0, 3, len(X))
+    one, two = (StreamingPCA(4, workers=n).fit(path, sample_weight=weights) for n in (1, 2))
+    assert len(set(shared)) > 1
+    assert one.summary_["passes"] == 1
+    assert one.components_.tobytes() == two.components_.tobytes()
+    assert_exact(one, np.repeat(X, weights, 0))
+    assert StreamingPCA(4).update(path).update(path).n_samples_seen_ == len(X)

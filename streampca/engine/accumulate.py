@@ -147,6 +147,5 @@ def _sum_in_place(
         )
         done += 1
         run.journal.put({stage: (done, total)})
-        run.journal.torn = False
     assert total is not None
     return total

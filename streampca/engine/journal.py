@@ -34,7 +34,7 @@ class Journal:
 
     def __init__(self, location: Location | None = None, interval: float = 60) -> None:
         self.location, self.interval = location, interval
-        #: Set while a task writes into a value in place.
+        #: Set while a task writes into a value in place, until the next `put`.
         self.torn = False
         self._values: dict[str, Any] = {}
         self._job, self._unsaved, self._owns_file = "", False, False
@@ -61,7 +61,7 @@ class Journal:
 
     def put(self, values: dict[str, Any], replacing: tuple[str, ...] = ()) -> None:
         kept = {name: value for name, value in self._values.items() if name not in replacing}
-        self._values, self._unsaved = kept | values, True
+        self._values, self._unsaved, self.torn = kept | values, True, False
         if time.monotonic() >= self._due:
             self._save()
 

@@ -46,6 +46,8 @@ class Cuts:
     @property
     def wave(self) -> int:
         """The tasks whose results merge on the workers before the client sees them."""
+        if self.count < 32:  # Still several waves, since a checkpoint follows each.
+            return 2 if self.count == 8 else 4
         return min(128, max(8, 2 ** (self.count // 128).bit_length()))
 
     @property
