@@ -47,7 +47,8 @@ class Accumulator:
         self._rows += block.shape[0]
         self._groups.append(found)
         self._unsettled += len(found.weights)
-        if self._unsettled >= min(256, 1 + MIB // block.shape[1]):
+        width = block.shape[1]
+        if self._unsettled >= min(max(256, 2**15 // width), 1 + MIB // width):
             self._settle()
         return True
 

@@ -83,11 +83,9 @@ class Float32Products:
         variance, count, period = self._variance, len(block), group_count(len(block))
         dither = np.sqrt(variance) * (self._random.random((period, len(variance))) - 0.5)
         shifted, groups, squares = self._multiply(block, (self._centre + dither).astype(np.float32))
-        drifts = groups.sums / groups.weights[:, np.newaxis]
-        means = groups.shifts + drifts
-        centre = means[0] + (means - means[0]).mean(0)
-        moved = (np.square(drifts) - np.square(means - centre)).mean(0)
-        found = np.fmax(squares / count - moved, 0)
+        centre = (groups.weights @ groups.shifts + groups.sums.sum(0)) / count
+        drift_squares = np.einsum("ij,ij->j", groups.sums, groups.sums) * period / count
+        found = np.fmax(squares - drift_squares, 0) / count
         # Beside an outlier, small squares are rounded away, and always downwards.
         expected = (squares <= variance * (_SURPRISE * count)).all()
         if not (expected and _cannot_underflow(variance, shifted)):
