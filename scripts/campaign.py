@@ -118,7 +118,8 @@ def _options(random, case, large):
         None,
     ]
     options = {"n_components": _pick(random, ranks), "scale": bool(random.random() < 0.3)}
-    options["whiten"] = bool(random.random() < 0.3)
+    # Whitening is hardest on the smallest components.
+    options["whiten"] = bool(random.random() < (0.3 if options["n_components"] else 0.6))
     if case.form != "batches" and not large:
         solvers = ["auto", "auto", "covariance", "iterative", "gram" if rows <= 600 else "auto"]
         options["solver"] = _pick(random, solvers)

@@ -13,6 +13,7 @@ from streampca.moments.centring import Centred, Centring
 from streampca.moments.float32 import ROUNDOFF
 from streampca.moments.preprocess import INVERSES
 from streampca.moments.rows import Workspace, squared_norms, subtract, times
+from streampca.solvers.rank import NUMERICAL_RANK
 
 # A float32 score is off by at most about this many roundings of its row's norm.
 _ROUNDINGS = 48
@@ -164,7 +165,7 @@ class LogLikelihood(_OnData):
         weighted = self.factors[self.factors > 0]
         self.noise, others = model.noise_variance, len(weighted) - model.count
         # With no variance left for some direction, the density is that on the data's own subspace.
-        self.has_noise = others > 0 and self.noise > 1e-12 * model.variances[0]
+        self.has_noise = others > 0 and self.noise > NUMERICAL_RANK * model.variances[0]
         variances = [*model.variances[model.is_resolved], *[self.noise] * (others * self.has_noise)]
         self.constant = np.log(2 * np.pi * np.array(variances)).sum() - 2 * np.log(weighted).sum()
 

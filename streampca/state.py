@@ -81,7 +81,7 @@ def solve(state: State, resources: Resources) -> Model:
         errors = rounding_error(
             values, eigen.vectors, moments.rounding, moments.squares, factors, scaled
         )
-        if (doubtful := ~(errors <= tolerance(values))).any():
+        if (doubtful := ~(errors <= tolerance(values, recipe.settings.whiten))).any():
             raise PrecisionError(
                 f"The sums were made with float32 products, which vouch for only the first "
                 f"{doubtful.argmax()} components. Ask for no more than that, or fit again with "

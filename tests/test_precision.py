@@ -102,3 +102,25 @@ def test_the_estimate_covers_values_whose_rounding_recurs(kind, width):
     bound = rounding_error(values, vectors.T, found.rounding, found.squares, np.ones(width), False)
     assert found.rounding.any()
     assert (np.abs(values - true) <= bound).all()
+
+
+def _whitening_error(X):
+    scores = StreamingPCA(X.shape[1], whiten=True).fit_transform(X).astype(np.float64)
+    return np.abs(scores[:, scores.any(0)].var(0, ddof=1) - 1).max()
+
+
+def test_whitening_divides_by_no_variance_that_rounding_has_blurred():
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        axes = np.linalg.qr(random.standard_normal((4, 4))).Q
+        X = random.standard_normal((2000, 4)) * [1, 0.5, 6e-6, 1.1e-6] @ axes
+        assert _whitening_error(X) < 1e-4
+
+
+def test_whitening_asks_more_of_float32():
+    X = np.random.default_rng(0).standard_normal((3_000_000, 3), np.float32)
+    X[:, 1] *= 3e-4
+    X[:, 2] = X[:, 1] + 8e-6 * X[:, 2]
+    assert StreamingPCA(3).fit(X).summary_["precision"] == "float32"
+    assert StreamingPCA(3, whiten=True).fit(X).summary_["precision"] == "float64"
+    assert _whitening_error(X) < 1e-4

@@ -102,7 +102,7 @@ def _float32_looks_safe(moments: Moments, recipe: Recipe, plan: Plan) -> bool:
     errors = rounding_error(
         values, search.vectors(count), rounding, squares, factors, recipe.settings.scale
     )
-    return bool((errors <= tolerance(values)).all())
+    return bool((errors <= tolerance(values, recipe.settings.whiten)).all())
 
 
 def _sum_in_waves(

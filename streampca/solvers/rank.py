@@ -8,12 +8,15 @@ from streampca.arrays import Array
 from streampca.settings import Rank
 
 #: A variance below this share of the largest is too near rounding error to divide by.
-NUMERICAL_RANK = 1e-12
+NUMERICAL_RANK = 3e-11
 
 
-def tolerance(values: Array) -> Array:
+def tolerance(values: Array, whitened: bool = False) -> Array:
     """How far each of some eigenvalues, the largest first, may be from the truth."""
-    return 1e-6 * np.abs(values) + 1e-13 * values[0]
+    allowed = 1e-6 * np.abs(values) + 1e-13 * values[0]
+    # Whitening divides by them, so small ones too must be right to several digits.
+    divisors = whitened & (values > NUMERICAL_RANK * values[0])
+    return np.where(divisors, np.minimum(allowed, 3e-5 * values), allowed)
 
 
 @dataclass(frozen=True)
