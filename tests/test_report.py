@@ -270,7 +270,7 @@ def opened(browser, path, **options):
         context.on("request", lambda request: requests.append(request.url))
         page = context.new_page()
         page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", complaints.append)
+        page.on("pageerror", lambda error: complaints.append(error.message))
         page.goto(path.as_uri())
         page.locator("canvas").scroll_into_view_if_needed()
         yield page

@@ -83,7 +83,8 @@ def advance(search: Search, image: Array, most_vectors: int) -> Search:
     projected = np.pad(search.projected, (0, width))
     projected[-width:] = coupling
     values, rotation = np.linalg.eigh(projected, "L")
-    values, rotation = values[::-1], rotation[:, ::-1].T
+    # Laid out as a checkpoint would restore it, since a product's last bits follow the layout.
+    values, rotation = values[::-1].copy(), np.ascontiguousarray(rotation[:, ::-1].T)
     image -= _combined(coupling, basis)
     # Scaled first, since the squares of a scatter's entries can leave float64's range.
     unit = max(values[0], 1e-300)

@@ -280,7 +280,8 @@ def write_bombs():
         with h5py.File(save_cells(cells(X), path), "r+") as file:
             del file["var/_index"]
             size = 10**9 if path == "names.h5ad" else 12
-            names = file.create_dataset("var/_index", (size,), "S9", chunks=(12,), compression=1)
+            chunking = {"chunks": (10**4,), "maxshape": (None,), "compression": 1}
+            names = file.create_dataset("var/_index", (size,), "S9", **chunking)
             names.id.write_direct_chunk((0,), deflated)
     with zipfile.ZipFile("chunk.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write("zstd.zarr/zarr.json", "zarr.json")

@@ -10,6 +10,7 @@ import xarray as xr
 from format_kit import assert_fits, assert_reads, counts, field, labels, read
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 from support import assert_exact, make_data
 
 from streampca import StreamingPCA, open_source
@@ -31,6 +32,9 @@ PACKING = st.fixed_dictionaries(
     },
 )
 
+# Earlier, the library masked the default fill of bytes, and missed that of unsigned variables.
+MENDED = Version("1.7.6")
+
 
 @settings(max_examples=120)
 @given(
@@ -47,6 +51,8 @@ def test_packing_and_masks_follow_netcdf4(form, dtype, attrs):
             "v", dtype, ("time", "x"), fill_value=attrs.get("_FillValue")
         )
         variable[:8] = np.arange(-10, 70).reshape(8, 10)  # The last row keeps the fill value.
+        if (dtype == "i1" or "_Unsigned" in attrs) and Version(netCDF4.__version__) < MENDED:
+            variable[8] = 0
         for name in attrs.keys() - {"_FillValue"}:
             is_stored = name.startswith(("valid", "missing"))
             variable.setncattr(name, np.array(attrs[name], dtype) if is_stored else attrs[name])
