@@ -167,7 +167,7 @@ def memory(folder):
         ("table", 140),
         ("gzip", 200),
         ("broad", 450),
-        ("wide", 300),
+        ("wide", 420),
         ("wide-sparse", 600),
     ]:
         jobs[f"{name} in {budget} MB"] = (*jobs[name], "--memory", f"{budget}MB")

@@ -64,7 +64,9 @@ def _look(
     tasks: list[range],
 ) -> Summing:
     """Sum the first rows in float64, and judge from them whether the rest may use float32."""
-    careful = replace(summing, method=replace(summing.method, rounded=False))
+    # In float64, only a shorter block stays in cache.
+    rows = max(summing.block_rows // 2, min(summing.block_rows, 2048))
+    careful = replace(summing, method=replace(summing.method, rounded=False), block_rows=rows)
     if (verdict := run.journal.get("rounded")) is not None:
         run.progress.skip(tasks[-1].stop)
         return summing if verdict else careful

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.arrays import Array
+from streampca.arrays import MIB, Array
 from streampca.solvers.rank import Wanted, tolerance
 
 _FIRST_BLOCK = 32
@@ -128,8 +128,17 @@ def _orthonormal(block: Array, basis: tuple[Array, ...]) -> Array:
     for _ in range(2 if basis and len(block) else 1):
         for part in basis:
             block -= (block @ part.T) @ part
-        block = np.ascontiguousarray(np.linalg.qr(block.T).Q.T)
+        block = np.ascontiguousarray(_q_factor(block.T).T)
     return block
+
+
+def _q_factor(columns: Array) -> Array:
+    """NumPy takes four copies. SciPy takes none, but its BLAS threads must wait out NumPy's."""
+    if columns.nbytes < 16 * MIB:
+        return np.linalg.qr(columns).Q
+    from scipy.linalg import qr
+
+    return qr(columns, overwrite_a=True, mode="economic", check_finite=False)[0]
 
 
 def _restarted(search: Search, most_vectors: int) -> Search:
