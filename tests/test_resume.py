@@ -140,6 +140,19 @@ def test_a_signal_leaves_a_checkpoint(endless, number):
 
 
 @posix
+def test_a_signal_inside_a_long_decomposition_ends_it_and_keeps_the_sums(cli):
+    np.save("x.npy", np.random.default_rng(0).random((300, 3200)))
+    command = ["fit", "x.npy", "-o", "m.h5", "-k", "300", "--solver", "covariance"]
+    wait_for("m.h5.checkpoint", process := start(*command))
+    time.sleep(0.3)
+    process.terminate()
+    process.communicate()
+    assert process.returncode == -signal.SIGTERM
+    assert cli.json(*command)["rows_read"] == 0
+    assert sorted(os.listdir()) == ["m.h5", "x.npy"]
+
+
+@posix
 @pytest.mark.parametrize(
     ("out", "name"), [("s.zarr", "SIGTERM"), ("s.zarr", "SIGKILL"), ("s.h5", "SIGKILL")]
 )

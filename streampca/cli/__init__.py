@@ -2,33 +2,20 @@
 
 import logging
 import os
-import signal
 import sys
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from streampca.cli.terminal import Handler, say
 from streampca.errors import StreamPCAError
-
-
-class _Stopped(KeyboardInterrupt):
-    """Raised by a signal, whose number is its argument."""
-
-
-def _stop(number: int, frame: Any) -> NoReturn:
-    # A second signal must not cut the checkpoint short.
-    signal.signal(number, signal.SIG_IGN)
-    raise _Stopped(number)
+from streampca.stopping import Stopped, stop_on_signals
 
 
 def main() -> NoReturn:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _stop)
+    stop_on_signals()
     try:
         sys.exit(run(sys.argv[1:]))
-    except _Stopped as stop:
+    except Stopped as stop:
         say("Interrupted. Run the same command again to go on.")
         os._exit(128 + stop.args[0])  # A plain exit would wait for the tasks that are running.
 

@@ -23,6 +23,7 @@ from streampca.recipe import Recipe
 from streampca.solvers import krylov
 from streampca.solvers.eigen import Eigen, solve_threads
 from streampca.solvers.rank import Wanted
+from streampca.stopping import native_call
 
 MOST_PASSES = 300
 # The estimate of the error is only that, so it must be well inside the promise.
@@ -47,7 +48,8 @@ def solve_iteratively(run: Run, feed: Feed, recipe: Recipe, plan: Plan) -> tuple
             centring, np.ascontiguousarray((search.block * factors).T), plan.block_rows
         )
         image = np.ascontiguousarray(_multiply(run, feed, plan, product, search.steps).T * factors)
-        with blas_threads(threads):
+        basis = len(search.values) + len(image)
+        with blas_threads(threads), native_call(basis * max(basis**2, image.size)):
             most = min(plan.most_vectors, max(1024, 6 * len(image)))
             search = _wide_enough(krylov.advance(search, image, most), wanted, plan)
         run.journal.put({"search": search}, replacing=("product",))

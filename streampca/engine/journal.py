@@ -15,6 +15,7 @@ from streampca.arrays import Array
 from streampca.errors import StorageError
 from streampca.locations import Location
 from streampca.publish import Target, discard, publishing
+from streampca.stopping import saving_before_long_calls
 
 log = logging.getLogger("streampca")
 _MOST_SHARE = 0.03
@@ -69,17 +70,21 @@ class Journal:
     def kept_on_failure(self) -> Iterator[None]:
         """Keep the checkpoint if running the same job again can help, and else remove it."""
         try:
-            yield
+            with saving_before_long_calls(self._save_for_a_stop):
+                yield
         except ValueError:
             if self.location and self._owns_file:
                 discard(self.location)
             raise
         except BaseException:
-            if self._unsaved and not self.torn:
-                self._save(within=_LAST_SAVE_SECONDS)
+            self._save_for_a_stop()
             raise
         if self.location:
             discard(self.location)
+
+    def _save_for_a_stop(self) -> None:
+        if self._unsaved and not self.torn:
+            self._save(within=_LAST_SAVE_SECONDS)
 
     def _save(self, within: float = np.inf) -> None:
         if self.location is None:

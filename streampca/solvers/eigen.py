@@ -14,6 +14,7 @@ from streampca.errors import BudgetError, size_text
 from streampca.moments.blas import mirror, strips
 from streampca.solvers import krylov
 from streampca.solvers.rank import Wanted
+from streampca.stopping import native_call
 
 #: Up to this size, a result has the same bytes for any number of workers.
 REPEATABLE_SIZE = 4096
@@ -57,14 +58,16 @@ def leading(matrix: Array, factors: Array, wanted: Wanted, room: float, spare: i
     first = wanted.fixed or (24 if isinstance(wanted.rank, float) else size)
     if _suits_krylov(size, first) and first <= most:
         goal = _POLISHED if size <= REPEATABLE_SIZE else _ENOUGH / 10
-        search = iterate(matrix, factors, wanted, most, steps=size, goal=goal)
+        with native_call(size**2 * first):
+            search = iterate(matrix, factors, wanted, most, steps=size, goal=goal)
         count = search and wanted.count(search.trusted)
         if search and count and search.shortfall(count) < _ENOUGH:
             return Eigen(search.values[:count], search.vectors(min(count + spare, search.width)))
         del search
-    if _whole_bytes(size) <= room:
-        return _whole(matrix, factors, wanted, spare)
-    return _subset(matrix, factors, wanted, room, spare)
+    with native_call(size**3):
+        if _whole_bytes(size) <= room:
+            return _whole(matrix, factors, wanted, spare)
+        return _subset(matrix, factors, wanted, room, spare)
 
 
 def iterate(
@@ -118,7 +121,8 @@ def _subset_bytes(size: int, count: int) -> float:
 
 def all_values(matrix: Array, factors: Array) -> Array:
     """Every eigenvalue, largest first."""
-    return np.linalg.eigvalsh(matrix * factors * factors[:, np.newaxis], "L")[::-1]
+    with native_call(len(matrix) ** 3):
+        return np.linalg.eigvalsh(matrix * factors * factors[:, np.newaxis], "L")[::-1]
 
 
 def _whole(matrix: Array, factors: Array, wanted: Wanted, spare: int) -> Eigen:
