@@ -341,7 +341,7 @@ class TestSurvey:
         from distributed import Client, LocalCluster
 
         Z = make_data(MANY, 1)
-        local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+        local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
         with (
             LocalCluster(n_workers=1, processes=False, **local) as cluster,
             Client(cluster) as client,
