@@ -11,7 +11,7 @@ _LONG_CALL = 2700**3
 _savers: list[Callable[[], None]] = []
 
 
-class Stopped(BaseException):
+class Stopped(KeyboardInterrupt):
     """Raised by a signal, whose number is its argument."""
 
 
