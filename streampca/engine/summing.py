@@ -76,18 +76,22 @@ class Summing:
 
     def _prepared(self, piece: Piece, reading: _Reading) -> Iterator[Rows]:
         if self.hashed:  # A hash covers every column, used or not.
-            return map(piece.prepare, self._stored(piece, self.block_rows, reading))
+            return map(piece.prepare, self._hashing(piece, self.block_rows, reading))
         return piece.prepared(self.block_rows, reading.tally)
 
     def _stored(self, piece: Piece, step: int, reading: _Reading) -> Iterator[Rows]:
+        if self.hashed:
+            return self._hashing(piece, step, reading)
+        return piece.stored(step, reading.tally)
+
+    def _hashing(self, piece: Piece, step: int, reading: _Reading) -> Iterator[Rows]:
         whole, head = Digest(), Digest()
         for rows in piece.stored(step, reading.tally):
             if rows.first == piece.first:
                 head.add(row_slice(rows.values, slice(0, 1)))
             whole.add(rows.values, rows.weights if self.weights_hashed else None)
             yield rows
-        if self.hashed:
-            reading.hashes.append((piece.first, len(piece.rows), whole.text(), head.text()))
+        reading.hashes.append((piece.first, len(piece.rows), whole.text(), head.text()))
 
     def _load(self, pieces: list[Piece]) -> _Loaded:
         reading = _Reading()

@@ -1,6 +1,7 @@
 """What a plan is made from, what it holds, and the costs that all the solvers share."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ class Demand:
         rank = self.settings.n_components
         return rank if isinstance(rank, int) else None
 
-    @property
+    @cached_property
     def fill(self) -> float:
         """The share of the values that take part in products."""
         if not tasks.is_sparse_source(self.source):
