@@ -1,6 +1,7 @@
 """Settings, made concrete for one set of features."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,17 @@ class Recipe:
 
     def reading(self, given: Reading = Reading()) -> Reading:
         """How to read a later input."""
-        return replace(given, habit=self.habit, weight_key=given.weight_key or self.weight_key)
+        weight_key = given.weight_key or self.weight_key
+        return replace(given, habit=self.habit, named_features=self.names, weight_key=weight_key)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(() if self.features.names is None else self.features.names.tolist())
+
+    @property
+    def selected_names(self) -> frozenset[str]:
+        names = self.features.names
+        return frozenset(() if names is None else names[self.columns()].tolist())
 
     def asking(self, rank: Any) -> "Recipe":
         return replace(self, settings=replace(self.settings, n_components=rank))

@@ -69,6 +69,10 @@ class Read:
     "A slice of the stacked rows, as in 0:8000."
     id_columns: str | None = None
     "The columns of a table that label its rows, with commas."
+    missing_value: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    "Stored numbers that mean missing, with commas, as in -9999."
+    unwritten: str | None = None
+    "For chunks that were never written: fill (read the fill value) or skip (their rows)."
     storage_options: str | None = None
     "A JSON object that is passed to fsspec for URLs."
 

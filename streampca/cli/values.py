@@ -36,7 +36,10 @@ def reading_of(read: Read, weight_key: str | None = None) -> Reading:
     id_columns = None if read.id_columns is None else _items(read.id_columns)
     rows = None if read.rows is None else _slice(read.rows)
     options = None if read.storage_options is None else _json_object(read.storage_options)
-    return Reading(read.key, axes, id_columns, rows, options, weight_key=weight_key)
+    markers = None if read.missing_value is None else list(map(_number, _items(read.missing_value)))
+    return Reading(
+        read.key, axes, id_columns, rows, options, markers, read.unwritten, weight_key=weight_key
+    )
 
 
 def settings_of(statistics: Statistics, features: Features) -> dict[str, Any]:

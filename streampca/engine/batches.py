@@ -15,9 +15,9 @@ from streampca.moments.blas import blas_threads
 from streampca.moments.summariser import Method, Rows, Summariser, joined
 from streampca.moments.summary import Moments, merge
 from streampca.solvers.eigen import REPEATABLE_SIZE, solve_threads
-from streampca.sources.frames import FrameMatrix
 from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
+from streampca.sources.tables.frames import FrameMatrix
 from streampca.state import State
 
 # A larger batch is worth Dask's threads, unless it has too few rows to pay for n² sums of its own.

@@ -128,7 +128,7 @@ def _float_type(given: Any, default: Any) -> np.dtype:
 
 def describe_output(name: str, projection: Projection, model: Model) -> Output:
     source = projection.feed.source
-    labels, layout = stacked_labels(source), source.layout
+    labels, layout = stacked_labels(source, model.recipe.selected_names), source.layout
     shape, dims = layout.split(layout.shape)[0], source.first.sample_dims
     if not source.first.layout.sample_axes and labels:
         dims = (next(iter(labels)),)  # Each file is one time step.
@@ -164,7 +164,8 @@ def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
         axes = tuple(range(len(shape)))
     frame = Layout((0,) * (len(shape) + len(features.shape)), axes)
     dims = dims or _numbered("sample", len(shape))
-    units = None if model.recipe.settings.preprocess else model.recipe.attrs
+    meaning = {} if model.recipe.settings.preprocess else model.recipe.attrs or {}
+    units = {name: meaning[name] for name in ("units", "long_name") if name in meaning}
     return replace(
         output,
         layout=Layout(frame.join(shape, features.shape), axes),
@@ -172,7 +173,7 @@ def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
         labels={
             key: replace(label, axis=label_axes.get(key)) for key, label in output.labels.items()
         },
-        attrs={"model_id": model.id, **(units or {})},
+        attrs={"model_id": model.id, **units},
     )
 
 

@@ -10,9 +10,10 @@ from sklearn.utils import check_array
 
 from streampca.arrays import is_real
 from streampca.errors import InputError, SettingsError
+from streampca.sources.batches import is_batches
 from streampca.sources.input import Reading
 from streampca.sources.objects import opener_of
-from streampca.sources.opening import as_source, is_batches, names_files
+from streampca.sources.opening import as_source, names_files
 from streampca.sources.source import Source
 
 

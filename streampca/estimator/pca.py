@@ -15,9 +15,10 @@ from streampca.estimator.transforms import Transforms
 from streampca.locations import Location
 from streampca.publish import Target
 from streampca.settings import STATISTICAL, Settings, checked_rank
+from streampca.sources.batches import is_batches
 from streampca.sources.files import find_files
 from streampca.sources.input import Reading
-from streampca.sources.opening import is_batches, names_files
+from streampca.sources.opening import names_files
 from streampca.state import UnsolvedError
 
 _SETTINGS = tuple(field.name for field in fields(Settings))

@@ -19,8 +19,8 @@ from streampca.estimator.results import Results
 from streampca.locations import Location
 from streampca.projection import lasting_steps
 from streampca.publish import Target
+from streampca.sources.batches import is_batches
 from streampca.sources.lazy import LazyMatrix
-from streampca.sources.opening import is_batches
 
 
 class Transforms(Results, TransformerMixin):

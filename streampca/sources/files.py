@@ -158,7 +158,7 @@ def _open_file(location: Location, reading: Reading) -> Input:
             opened, key = read_tree(root, reading)
             flushed = root.is_being_written  # Opening it has then changed its stamp.
     elif kind == "parquet":
-        from streampca.sources.parquet import open_parquet
+        from streampca.sources.tables.parquet import open_parquet
 
         opened, key = open_parquet(location, reading)
     else:

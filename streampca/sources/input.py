@@ -30,6 +30,10 @@ class Habit:
     sample_axes: Sequence[int | str] | None = None
     id_columns: Sequence[str] = ()
     width: int | None = None
+    #: Whether the user gave the key. If not, a file's only matrix may have any name.
+    key_was_given: bool = False
+    missing_value: Sequence[float] | None = None
+    unwritten: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,13 @@ class Reading:
     id_columns: Any = None
     rows: slice | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    #: These two are the habit's where they are not given.
+    missing_value: Any = None
+    unwritten: str | None = None
     habit: Habit = Habit()
+    #: The table columns that are features whatever they look like: `columns` names them, or
+    #: the model has them.
+    named_features: frozenset[str] = frozenset()
     #: The per-row array that holds the weights, which a table must not count as a feature.
     weight_key: str | None = None
     #: Whether this input is all the data, and so is a matrix even if it is one time step.
@@ -55,6 +65,16 @@ class Reading:
             isinstance(self.rows, slice) and self.rows.step in (None, 1)
         ):
             raise SettingsError(f"rows is {self.rows!r}. Use a slice with no step.")
+        markers = self.habit.missing_value if self.missing_value is None else self.missing_value
+        object.__setattr__(self, "missing_value", _checked_markers(markers))
+        object.__setattr__(self, "unwritten", self.unwritten or self.habit.unwritten)
+        if self.unwritten not in (None, "fill", "skip"):
+            raise SettingsError(f"unwritten is {self.unwritten!r}. Use 'fill' or 'skip'.")
+
+    @property
+    def required_key(self) -> str | None:
+        """The key that an input with keys must have: this call's, or the one given to the model."""
+        return self.key or (self.habit.key if self.habit.key_was_given else None)
 
     def label_columns(self, columns: Sequence[Any], place: object) -> list[Any]:
         """The columns of a table that the user has set apart from its features."""
@@ -88,6 +108,15 @@ class Reading:
             if axes is not None and Layout(shape, axes).matrix_shape[1] == self.habit.width:
                 return Layout(shape, axes)
         return Layout(shape, default)
+
+
+def _checked_markers(given: Any) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    several = given if np.ndim(given) else [given]
+    if not all(is_real(np.asarray(marker).dtype) for marker in several):
+        raise SettingsError(f"missing_value is {given!r}. Use one or more numbers, as in -9999.")
+    return tuple(np.asarray(marker).item() for marker in several)
 
 
 def _axes(given: Sequence[Any], rank: int, dims: Sequence[str] | None) -> tuple[int, ...] | None:
@@ -130,9 +159,16 @@ class Input:
     lookup: Callable[[str], Label | None] | None = None
     #: Loads AnnData's `obs` and `var`.
     frames: Callable[[], tuple[Any, Any]] | None = None
-    #: The array's units, and in scores what streampca wrote about them.
+    #: What its values mean: `units`, `long_name`, `standard_name`, the `variable` that a CF array
+    #: is, and `logged` if log1p was applied. In scores, what streampca wrote about them.
     attrs: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    #: The columns of a table that are not features, each with the reason.
+    set_aside: Mapping[str, str] = field(default_factory=dict)
+    #: A table's integer and boolean features. Scores carry those that the model does not use.
+    discrete: Mapping[str, Label] = field(default_factory=dict)
+    #: The chunks that were never written.
+    absent_chunks: int = 0
 
     def __post_init__(self) -> None:
         rows, columns = self.matrix.shape

@@ -14,7 +14,6 @@ from streampca.containers.base import Sliceable
 from streampca.errors import InputError, listing
 from streampca.locations import Location
 from streampca.locations import reading as reading_errors
-from streampca.sources import frames
 from streampca.sources.conventions import cf
 from streampca.sources.conventions.plain import plain_input
 from streampca.sources.files import open_file
@@ -23,6 +22,7 @@ from streampca.sources.labels import Coordinate, Features, Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.lazy import LazyMatrix, as_block
 from streampca.sources.matrix import DenseMatrix, HeldMatrix, Matrix
+from streampca.sources.tables import frames
 
 NAME = "X"
 
@@ -172,19 +172,11 @@ def _anndata_array(data: Any, key: str) -> Any:
     return data.raw.X if holder == "raw" else data.X
 
 
-def _open_convertible(table: Any, reading: Reading) -> Input:
-    return frames.open_frame(table.to_pandas(), reading)
-
-
 _KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
     ("dask.array", "Array", _open_array),
     ("sparse", "SparseArray", _open_array),
     ("numpy.ma", "MaskedArray", _open_array),
-    ("pandas", "DataFrame", frames.open_frame),
-    ("dask.dataframe", "DataFrame", frames.open_dask_frame),
-    ("polars", "DataFrame", _open_convertible),
-    ("pyarrow", "Table", _open_convertible),
-    ("pyarrow", "RecordBatch", _open_convertible),
+    *frames.TABLE_KINDS,
     ("h5py", "Dataset", _open_h5py),
     ("h5py", "Group", _open_h5py),
     ("zarr", "Array", _open_zarr),

@@ -1,7 +1,7 @@
 """From whatever the user gives to a source."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from streampca.errors import InputError
 from streampca.locations import Location
 from streampca.sources.files import find_files, open_file
+from streampca.sources.gaps import with_gaps_marked
 from streampca.sources.input import Habit, Input, Reading, UnknownWidth
 from streampca.sources.labels import match_columns
 from streampca.sources.objects import open_object
@@ -22,6 +23,8 @@ def open_source(
     sample_axes: int | str | Sequence[int | str] | None = None,
     rows: slice | None = None,
     id_columns: str | Sequence[str] | None = None,
+    missing_value: float | Sequence[float] | None = None,
+    unwritten: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     """Describe the matrix in some files, without reading its rows.
@@ -39,10 +42,16 @@ def open_source(
         The stacked rows to use.
     id_columns : names, optional
         The columns of a table that label its rows and are not features.
+    missing_value : number or numbers, optional
+        Stored numbers that mean missing, such as -9999.
+    unwritten : {"fill", "skip"}, optional
+        Read chunks that were never written as the fill value, or leave their rows out.
     storage_options : dict, optional
         Passed to fsspec for URLs.
     """
-    reading = Reading(key, sample_axes, id_columns, rows, storage_options, alone=True)
+    reading = Reading(
+        key, sample_axes, id_columns, rows, storage_options, missing_value, unwritten, alone=True
+    )
     source = as_source(path, reading)
     return replace(source, request=None if isinstance(path, Source) else (path, reading))
 
@@ -50,13 +59,6 @@ def open_source(
 def names_files(data: Any) -> bool:
     paths = data if isinstance(data, list | tuple) else [data]
     return bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
-
-
-def is_batches(data: Any) -> bool:
-    """Whether this is a stream of batches, which can be read only once."""
-    if isinstance(data, list | tuple):
-        return bool(data) and all(len(getattr(batch, "shape", ())) >= 2 for batch in data)
-    return isinstance(data, Iterator)
 
 
 def as_source(data: Any, reading: Reading) -> Source:
@@ -100,6 +102,7 @@ def _first_with_width(locations: Sequence[Location], reading: Reading) -> tuple[
 
 
 def stack(inputs: Sequence[Input], reading: Reading) -> Source:
+    inputs = [with_gaps_marked(one, reading) for one in inputs]
     return Source.of(inputs, _habit(inputs[0], reading), reading.rows)
 
 
@@ -120,4 +123,7 @@ def _habit(first: Input, reading: Reading) -> Habit:
         earlier.sample_axes if reading.sample_axes is None else reading.sample_axes,
         earlier.id_columns if reading.id_columns is None else reading.id_columns,
         earlier.width or first.features.count,
+        reading.required_key is not None,
+        reading.missing_value,
+        reading.unwritten,
     )

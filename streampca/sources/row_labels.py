@@ -1,5 +1,6 @@
 """The labels of a source's rows, joined across its inputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,15 +14,21 @@ from streampca.sources.labels import Label, plain_values
 from streampca.sources.source import Source
 
 
-def stacked_labels(source: Source) -> dict[str, Label]:
-    """The labels that every input has."""
-    names = [
-        name for name in source.first.labels if all(name in one.labels for one in source.inputs)
+def stacked_labels(source: Source, features: Collection[str] | None = None) -> dict[str, Label]:
+    """The labels that every input has, and its discrete columns that are not among `features`."""
+    offered = {one: _labels_of(one, features) for one in source.inputs}
+    shared = [
+        name for name in offered[source.first] if all(name in own for own in offered.values())
     ]
     return {
-        name: stacked_label(source, {one: one.labels[name] for one in source.inputs})
-        for name in names
+        name: stacked_label(source, {one: own[name] for one, own in offered.items()})
+        for name in shared
     }
+
+
+def _labels_of(one: Input, features: Collection[str] | None) -> dict[str, Label]:
+    unused = [name for name in one.discrete if features and name not in features]
+    return {**one.labels, **{name: one.discrete[name] for name in unused}}
 
 
 def stacked_label(source: Source, parts: dict[Input, Label]) -> Label:

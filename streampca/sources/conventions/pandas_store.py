@@ -14,11 +14,11 @@ from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
 from streampca.sources.conventions import cf, plain
 from streampca.sources.conventions.literals import literal
-from streampca.sources.frames import table_dtype
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix
+from streampca.sources.tables.frames import table_dtype
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from streampca.containers.base import Tally
 from streampca.errors import InputError, listing, require
 from streampca.locations import Location
 from streampca.locations import reading as reading_errors
-from streampca.sources.frames import table_dtype
 from streampca.sources.input import Input, Reading, UnknownWidth
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Bands, EvenBands, UnevenBands
 from streampca.sources.matrix import Matrix, split_evenly
+from streampca.sources.tables.frames import table_dtype
 
 pa = require("pyarrow", "Reading Parquet")
 pq = require("pyarrow.parquet", "Reading Parquet")

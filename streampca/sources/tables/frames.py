@@ -172,3 +172,17 @@ def _as_numbers(frame: Any, dtype: np.dtype) -> Array:
     # Naming a value for nulls forces a copy, and NumPy's own types have none.
     plain = all(isinstance(kind, np.dtype) for kind in set(frame.dtypes))
     return frame.to_numpy(dtype) if plain else frame.to_numpy(dtype, na_value=np.nan)
+
+
+def _open_convertible(table: Any, reading: Reading) -> Input:
+    return open_frame(table.to_pandas(), reading)
+
+
+#: The module and class of each table in memory, and how to open it.
+TABLE_KINDS = [
+    ("pandas", "DataFrame", open_frame),
+    ("dask.dataframe", "DataFrame", open_dask_frame),
+    ("polars", "DataFrame", _open_convertible),
+    ("pyarrow", "Table", _open_convertible),
+    ("pyarrow", "RecordBatch", _open_convertible),
+]
