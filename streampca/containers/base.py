@@ -141,6 +141,10 @@ class Node(ABC):
     def reopen(self) -> Callable[[], AbstractContextManager["Node"]]:
         """A picklable way to open the container's root again."""
 
+    def unreadable(self) -> dict[str, str]:
+        """The members of a group that cannot be opened, each with the cause."""
+        return {}
+
     @property
     def implied_fill(self) -> Any:
         """The value that the container itself takes as missing, with no attribute to say so."""

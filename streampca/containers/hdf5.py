@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,14 @@ import h5py
 import numpy as np
 
 from streampca.arrays import MIB, Array, Box, as_slice, box_shape
-from streampca.containers.base import ALL, Node, StoredArray, netcdf_default_fill, plain_attribute
+from streampca.containers.base import (
+    ALL,
+    Node,
+    Sliceable,
+    StoredArray,
+    netcdf_default_fill,
+    plain_attribute,
+)
 from streampca.containers.bounds import check_loadable
 from streampca.containers.hdf5_filters import Vetting, load_filters
 from streampca.locations import Location
@@ -99,6 +106,11 @@ def open_hdf5(location: Location) -> Iterator[Node]:
         yield root
 
 
+def node_of(item: h5py.HLObject) -> Node:
+    """The root of a file that the user has open, and that no path leads to."""
+    return HDF5Node(Location("", "the open HDF5 file"), "", item.file)
+
+
 class HDF5Node(Node):
     def __init__(self, location: Location, key: str, handle: Any, above: tuple = ()) -> None:
         self.location, self.key, self.handle, self.above = location, key, handle, (*above, handle)
@@ -142,6 +154,14 @@ class HDF5Node(Node):
     def names(self) -> list[str]:
         return [] if self.shape is not None else self._names
 
+    def unreadable(self) -> dict[str, str]:
+        links = {name: self.handle.get(name, getlink=True) for name in self.names()}
+        return {
+            name: f"it links to {getattr(link, 'filename', '')}:{link.path}, which cannot be opened"
+            for name, link in links.items()
+            if not isinstance(link, h5py.HardLink) and self.handle.get(name) is None
+        }
+
     @cached_property
     def _names(self) -> list[str]:
         return list(self.handle)
@@ -160,6 +180,8 @@ class HDF5Node(Node):
     def stored(self) -> StoredArray:
         from streampca.containers.hdf5_arrays import describe
 
+        if not self.location.path:
+            return Sliceable.of(self.handle)
         return describe(self.handle, self.location, self.key)
 
     @property
@@ -175,6 +197,8 @@ class HDF5Node(Node):
 
     @property
     def reopen(self) -> Callable[[], AbstractContextManager[Node]]:
+        if not self.location.path:
+            return partial(nullcontext, node_of(self.handle))
         return partial(open_hdf5, self.location)
 
     @property

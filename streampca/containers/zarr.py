@@ -108,6 +108,16 @@ class ZarrNode(Node):
                 if (node := self.get(name)) is not None:
                     yield node
 
+    def unreadable(self) -> dict[str, str]:
+        causes = {}
+        for name in self.names():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.get(name)
+            except (ValueError, TypeError) as error:
+                causes[name] = f"zarr cannot open it: {error}"
+        return causes
+
     def read(self, rows: slice = ALL) -> Array:
         refuse_pickles(self.handle, self)
         check_loadable(self.handle, rows, self.handle.nbytes_stored, self)
