@@ -107,14 +107,21 @@ def _open_xarray(array: Any, reading: Reading) -> Input:
         check_real(array.dtype, NAME)
         # The variable is sliced, so that a file that xarray opened lazily is never loaded whole.
         matrix = DenseMatrix.of(Sliceable.of(array.variable), layout)
-    return cf.gridded_input(NAME, matrix, layout, dims, coords, array.dtype, array.attrs)
+    has_named_axes = dims != tuple(f"dim_{axis}" for axis in range(array.ndim))
+    attrs = cf.meaning(array.attrs.get, array.name if has_named_axes else None)
+    return cf.gridded_input(NAME, matrix, layout, dims, coords, array.dtype, attrs)
 
 
 def _only_variable(dataset: Any, reading: Reading) -> Any:
+    key = reading.key or reading.habit.key
+    others = {name: one for name, one in dataset.data_vars.items() if name != key}
+    dataset = dataset.set_coords(
+        [name for name, one in others.items() if cf.is_position(str(name), one.attrs.get)]
+    )
     names = [name for name, variable in dataset.data_vars.items() if variable.ndim > 1]
-    if (key := reading.key or reading.habit.key) in dataset.data_vars:
+    if key in dataset.data_vars:
         return dataset[key]
-    if len(names) == 1 and reading.key is None:
+    if len(names) == 1 and reading.required_key is None:
         return dataset[names[0]]
     raise InputError(f"{NAME}: choose one of the dataset's variables: {listing(names, 20)}.")
 
@@ -147,6 +154,7 @@ def _open_anndata(data: Any, reading: Reading) -> Input:
         lookup=partial(_obs_column, data.obs),
         frames=partial(tuple, (data.obs, var)),
         origin=values.origin,
+        attrs={"logged": "log1p"} if key == "X" and "log1p" in data.uns else {},
     )
 
 
@@ -159,7 +167,7 @@ def _anndata_key(data: Any, reading: Reading) -> str:
     keys += [f"layers/{name}" for name in data.layers if name is not None]
     keys += ["raw/X"] * (data.raw is not None) + [f"obsm/{name}" for name in data.obsm]
     wanted = (reading.key or reading.habit.key or "X").replace("raw.X", "raw/X")
-    fallback = [] if reading.key else ["X", *(keys if len(keys) == 1 else ())]
+    fallback = [] if reading.required_key else ["X", *(keys if len(keys) == 1 else ())]
     if key := next((key for key in (wanted, f"layers/{wanted}", *fallback) if key in keys), None):
         return key
     raise InputError(f"{NAME}: it has no '{wanted}'. Choose from: {listing(keys, 20)}.")

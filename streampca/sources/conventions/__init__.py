@@ -45,8 +45,7 @@ def read_tree(root: Node, reading: Reading) -> tuple[Input, str]:
     convention = convention_of(root)
     node = choose(root, convention, reading)
     opened = convention.read(root, node, reading)
-    attrs = {name: node.attribute(name) for name in ("units", "long_name", "streampca")}
-    attrs = {name: value for name, value in attrs.items() if isinstance(value, str)}
+    attrs = cf.meaning(node.attribute, node.key.rpartition("/")[2] if node.dims else None)
     lookup = opened.lookup or partial(plain.find_label, root.reopen, node.key, opened.layout)
     return replace(opened, attrs=attrs | dict(opened.attrs), lookup=lookup), node.key
 
@@ -64,6 +63,11 @@ def choose(root: Node, convention: Convention, reading: Reading) -> Node:
             f"{root}: it has no array '{reading.key}'. {_offer(list(plain.leaves(root)))}"
         )
     candidates = convention.candidates(root)
+    if reading.required_key and not any(cf.is_our_output(one.attribute) for one in candidates):
+        raise InputError(
+            f"{root}: it has no array '{reading.required_key}', the key that the model was given. "
+            + _offer(plain.matrices(root))
+        )
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

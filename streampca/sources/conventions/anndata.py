@@ -43,6 +43,7 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     return replace(
         opened,
         features=features,
+        attrs={"logged": "log1p"} if node.key == "X" and "uns/log1p" in root else {},
         labels={"obs_names": _obs_label(root, _index_name(root["obs"]))},
         lookup=partial(_find_obs, root.reopen),
         frames=partial(_frames, str(root), root.reopen, var_key),

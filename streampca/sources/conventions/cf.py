@@ -1,6 +1,7 @@
 """Arrays with named axes and coordinates: NetCDF, xarray's Zarr, and plain arrays with neither."""
 
 import posixpath
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,9 @@ from streampca.sources.matrix import DenseMatrix, Matrix
 
 _KEPT = ("units", "calendar", "standard_name", "long_name", "axis")
 _POINTERS = ("coordinates", "bounds", "climatology", "ancillary_variables", "cell_measures")
+_DEGREES = re.compile("degrees?_?(north|east|N|E)")
+# What xarray calls an array with no name when it writes one.
+_UNNAMED = "__xarray_dataarray_variable__"
 # A longer coordinate along the rows is left in its file until it is wanted.
 _MOST_HELD = 2**16
 
@@ -36,7 +40,8 @@ def candidates(root: Node) -> list[Node]:
         for name in str(node.attribute(pointer, "")).split()
     }
     data = [node for node in found if posixpath.basename(node.key) not in serving]
-    return [node for node in data if not node.key.endswith(("_bnds", "_bounds"))]
+    data = [node for node in data if not node.key.endswith(("_bnds", "_bounds"))]
+    return [node for node in data if not is_position(posixpath.basename(node.key), node.attribute)]
 
 
 def read(root: Node, node: Node, reading: Reading) -> Input:
@@ -78,8 +83,10 @@ def read_array(
 
 def _coordinate_nodes(root: Node, node: Node, dims: tuple[str, ...]) -> dict[str, Node]:
     found = {}
-    for name in (*dims, *str(node.attribute("coordinates", "")).split()):
-        member = _nearest(root, posixpath.dirname(node.key), name)
+    group = posixpath.dirname(node.key)
+    named = (*dims, *str(node.attribute("coordinates", "")).split())
+    for name in (*named, *_unnamed_positions(root[group], named)):
+        member = _nearest(root, group, name)
         if member is None or member.shape is None or member.key == node.key:
             continue
         bare = str(member.attribute("NAME", "")).startswith("This is a netCDF dimension but not")
@@ -88,6 +95,20 @@ def _coordinate_nodes(root: Node, node: Node, dims: tuple[str, ...]) -> dict[str
         if not bare and member.shape == tuple(sizes.get(dim) for dim in own):
             found[name] = member
     return found
+
+
+def _unnamed_positions(group: Node, named: tuple[str, ...]) -> list[str]:
+    """Latitudes and longitudes that lie beside the data, which does not name them."""
+    others = ((name, group.get(name)) for name in group.names() if name not in named)
+    return [name for name, one in others if one and is_position(name, one.attribute) and one.dims]
+
+
+def is_position(name: str, get: Callable[[str], Any]) -> bool:
+    return (
+        name.lower() in ("lat", "lon", "latitude", "longitude")
+        or str(get("standard_name")) in ("latitude", "longitude")
+        or _DEGREES.fullmatch(str(get("units"))) is not None
+    )
 
 
 def _nearest(root: Node, group: str, name: str) -> Node | None:
@@ -105,6 +126,18 @@ def _coordinate(name: str, node: Node, values: Array) -> Coordinate:
 
 def kept_attributes(get: Callable[[str], Any]) -> dict[str, Any]:
     return {name: value for name in _KEPT if isinstance(value := get(name), str)}
+
+
+def is_our_output(get: Callable[[str], Any]) -> bool:
+    return get("model_id") is not None or get("streampca") is not None
+
+
+def meaning(get: Callable[[str], Any], variable: str | None) -> dict[str, Any]:
+    """What an array's attributes, and its name if it is a variable's, say that its values are."""
+    found = {name: get(name) for name in ("units", "standard_name", "long_name", "streampca")}
+    if variable != _UNNAMED and not is_our_output(get):
+        found["variable"] = variable
+    return {name: value for name, value in found.items() if isinstance(value, str)}
 
 
 def is_time(name: str, coordinate: Coordinate | None) -> bool:
@@ -163,8 +196,7 @@ def gridded_input(
         and (one.dims or (not sample_dims and is_time(key, one)))
     }
     features = Features(feature_shape, named, feature_dims, grid, flags)
-    kept = kept_attributes(attrs.get)
-    return Input(name, matrix, features, layout, stored_dtype, sample_dims, labels, attrs=kept)
+    return Input(name, matrix, features, layout, stored_dtype, sample_dims, labels, attrs=attrs)
 
 
 def _spread_rows(
