@@ -27,7 +27,7 @@ from streampca.sources.labels import Coordinate, Features
 from streampca.state import State
 from streampca.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MODEL_ARRAYS = ("mean", "var", "scale", "used", "components", "spectrum")
 _SUM_ARRAYS = ("seen", "origin", "offset", "rounding")
 _SUM_COUNTS = ("rows", "weight", "empty_rows", "incomplete_rows")

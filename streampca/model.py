@@ -15,6 +15,9 @@ from streampca.settings import Rank
 from streampca.solvers.eigen import Eigen
 from streampca.solvers.rank import NUMERICAL_RANK, Wanted
 
+# Weights that sum to about 1 are shares, and the divisor would be no more than their rounding.
+_LEAST_WEIGHT = 1.1
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -102,6 +105,13 @@ class Model:
             return None
         return replace(self, recipe=self.recipe.asking(rank), components=self.components[:count])
 
+    def treating_gaps(self, missing: str | None) -> "Model":
+        """With another rule for the gaps in rows that it projects."""
+        if missing in (None, self.recipe.settings.missing):
+            return self
+        settings = replace(self.recipe.settings, missing=str(missing))
+        return replace(self, recipe=replace(self.recipe, settings=settings))
+
     def following(self, earlier: "Model") -> "Model":
         """With the signs of an earlier model, and a record of how far it has moved from it."""
         count = min(self.count, earlier.count)
@@ -174,12 +184,13 @@ def check_rank(rank: Rank, limit: int, rows: float, columns: int) -> None:
 
 
 def check_enough_rows(rows: int, weight: float, dropped: int = 0) -> None:
-    if rows > 1 and weight > 1:
+    if rows > 1 and weight > _LEAST_WEIGHT:
         return
     if rows > 1 or (rows and weight > 1):
         raise InputError(
             f"The sample weights sum to {weight:g}, over {rows:,} rows. They are frequencies, so "
-            "two or more rows must have them, and their sum must be above 1."
+            "two or more rows must have them, and their sum must be well above 1. If they are "
+            "shares, multiply them by the number of rows."
         )
     found = "only one row is left (1 sample)" if rows else "no rows are left (0 samples)"
     cause = f" after leaving out {dropped:,} with missing values" if dropped else ""

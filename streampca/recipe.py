@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.errors import SettingsError, listing
+from streampca.errors import InputError, SettingsError, listing
 from streampca.settings import STATISTICAL, Settings
+from streampca.sources.alignment import Sides, check_meaning, match_columns, meaning_of, spread_over
+from streampca.sources.alignment.coordinates import latitude_of
 from streampca.sources.input import Habit, Reading
-from streampca.sources.labels import Coordinate, Features, match_columns
+from streampca.sources.labels import Features
+from streampca.sources.source import Source
+
+# The settings that give each column a value, and so are compared by their effect.
+_PER_COLUMN = ("columns", "feature_weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +32,7 @@ class Recipe:
     column_weights: Array | None = None
     #: The per-row array of the inputs that holds the sample weights.
     weight_key: str | None = None
-    #: The units and the long name of the data.
+    #: What the values mean: their variable, units and calendar, as far as the first input said.
     attrs: dict[str, str] | None = None
 
     @classmethod
@@ -63,31 +69,66 @@ class Recipe:
 
     def check_settings(self, given: dict[str, Any], other: str) -> None:
         """Refuse settings that would give the same sums another meaning."""
-        own, theirs = self.settings.as_dict(), replace(self.settings, **given).as_dict()
+        theirs = replace(self.settings, **given)
         for name in STATISTICAL:
-            if own[name] != theirs[name]:
-                raise disagreement(name, own[name], theirs[name], other)
+            own, value = getattr(self.settings, name), getattr(theirs, name)
+            if own != value and not self._has_same_effect(name, theirs):
+                raise disagreement(name, own, value, other)
+
+    def _has_same_effect(self, name: str, theirs: Settings) -> bool:
+        """One mask, or one set of weights, can be spelled in many orders."""
+        if name not in _PER_COLUMN or not isinstance(value := getattr(theirs, name), list | dict):
+            return False
+        twin = Recipe.of(Settings(**{name: value}), self.features, self.habit)  # type: ignore[arg-type]
+        return _nearly_equal(self._per_column()[name], twin._per_column()[name])
+
+    def check_meaning(self, source: Source, other: str, joining: bool) -> None:
+        """Refuse another quantity. Rows that are only projected may have any calendar."""
+        own = {
+            name: one for name, one in (self.attrs or {}).items() if joining or name != "calendar"
+        }
+        for one in source.inputs:
+            meaning = meaning_of(one, vouched_for=source.key_is_given)
+            check_meaning(meaning, own, Sides(one.name, other))
+            vouched_for = "logged" in own and self.habit.key_was_given
+            if "logged" in meaning and "log1p" in self.settings.preprocess and not vouched_for:
+                raise InputError(
+                    f"{one.name} has been through log1p, as its uns says, and {other} would apply "
+                    "log1p again. Choose its counts with --key, as in --key layers/counts. If X "
+                    "does hold counts, say so with --key X."
+                )
+            is_counts = one.stored_dtype.kind in "iu" and not source.key_is_given
+            if is_counts and "logged" in own and not self.settings.preprocess:
+                raise InputError(
+                    f"{one.name} holds whole numbers, and {other} was fitted on values that had "
+                    "been through log1p. Normalise and log them in the same way first."
+                )
 
     def order_of(self, other: "Recipe", name: str) -> Array | None:
         """Where another recipe keeps each of these columns, if their sums may be merged."""
-        order = match_columns(other.features, self.features, name, "the first model")
-        by_position = ("columns", "feature_weight")
-        plain = {key: getattr(other.settings, key) for key in STATISTICAL if key not in by_position}
+        sides = Sides(name, "the first model")
+        check_meaning(other.attrs or {}, self.attrs or {}, sides)
+        order = match_columns(other.features, self.features, sides)
+        plain = {key: getattr(other.settings, key) for key in STATISTICAL if key not in _PER_COLUMN}
         self.check_settings(plain, name)
         if other.weight_key != self.weight_key:
             raise disagreement("sample_weight", self.weight_key, other.weight_key, name)
-        theirs = slice(None) if order is None else order
-        for key, own, given in zip(
-            by_position, self._per_column(), other._per_column(), strict=True
-        ):
-            if not np.array_equal(own, given[theirs]):
+        own, theirs = self._per_column(), other._per_column()
+        for key in _PER_COLUMN:
+            if not _nearly_equal(own[key], theirs[key] if order is None else theirs[key][order]):
                 raise SettingsError(f"{name} and the first model differ in {key}. Fit them alike.")
         return order
 
-    def _per_column(self) -> tuple[Array, Array]:
-        mask = np.zeros(self.features.count, bool)
-        mask[self.columns()] = True
-        return mask, np.ones(len(mask)) if self.column_weights is None else self.column_weights
+    def _per_column(self) -> dict[str, Array]:
+        mask = np.zeros(self.features.count)
+        mask[self.columns()] = 1
+        weights = np.ones(len(mask)) if self.column_weights is None else self.column_weights
+        return {"columns": mask, "feature_weight": weights}
+
+
+def _nearly_equal(first: Array, second: Array) -> bool:
+    """Weights that come from a latitude share its rounding, most of all at the poles."""
+    return np.allclose(first**2, second**2, rtol=0, atol=1e-4 * np.square(first).max())
 
 
 def disagreement(name: str, own: Any, theirs: Any, other: str) -> SettingsError:
@@ -102,11 +143,19 @@ def _selected(columns: Any, features: Features) -> Array | None:
         return None
     if isinstance(columns, str) and columns in features.flags:
         mask = np.asarray(features.flags[columns], bool)
+    elif isinstance(columns, dict):
+        mask = _labelled_mask(columns, features)
     else:
         mask = _mask(np.atleast_1d(columns), features)
     if not mask.any():
         raise SettingsError("columns selects no column. Select at least one.")
     return None if mask.all() else np.flatnonzero(mask)
+
+
+def _labelled_mask(given: dict[str, Any], features: Features) -> Array:
+    if features.names is None and not features.dims:
+        return _mask(np.asarray(given["values"]), features)
+    return spread_over(given, features, Sides("columns", "the input")).astype(bool)
 
 
 def _mask(given: Array, features: Features) -> Array:
@@ -145,45 +194,26 @@ def _weights(settings: Settings, features: Features) -> Array | None:
     if given is None:
         return None
     if given == "coslat":
-        latitude = np.deg2rad(_latitude(features).astype(np.float64))
-        return np.sqrt(np.cos(latitude).clip(0)).ravel()
+        return _area_weights(features)
     try:
-        weights = _spread(given, features).astype(np.float64).ravel()
+        weights = spread_over(given, features, Sides("feature_weight", "the input")).astype(float)
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError):
         raise SettingsError(
             f"feature_weight must be 'coslat', or numbers that broadcast over the features' shape "
-            f"{features.shape}, with their axes or names if it has labels."
+            f"{features.shape}."
         ) from None
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise SettingsError("feature_weight has a negative, NaN or infinite value. Use 0 or more.")
     return weights
 
 
-def _spread(given: Any, features: Features) -> Array:
-    labels = given if isinstance(given, dict) else {"values": given}
-    values = np.asarray(labels["values"], np.float64)
-    if "dims" in labels and features.dims:
-        return Coordinate(tuple(labels["dims"]), values).spread(features.dims, features.shape)
-    if "names" in labels and features.names is not None:
-        by_name = dict(zip(labels["names"], values, strict=True))
-        return np.array([by_name[name] for name in features.names])
-    return values if values.shape == (features.count,) else np.broadcast_to(values, features.shape)
-
-
-def _latitude(features: Features) -> Array:
-    for name, coordinate in features.coords.items():
-        units = coordinate.attrs.get("units", "").lower().replace("s_", "_")
-        named = (
-            name.lower() in ("lat", "latitude")
-            or coordinate.attrs.get("standard_name") == "latitude"
+def _area_weights(features: Features) -> Array:
+    if (latitude := latitude_of(features)) is None:
+        raise SettingsError(
+            "feature_weight='coslat' needs a latitude coordinate along the features, from −90 to "
+            "90 degrees, and the input has none. Give the weights as numbers."
         )
-        if features.dims and (
-            named or units in ("degree_north", "degree_n", "degreen", "degreesn")
-        ):
-            values = coordinate.spread(features.dims, features.shape)
-            # Curvilinear grids leave the latitude of land cells out.
-            return np.nan_to_num(np.rad2deg(values) if units.startswith("rad") else values)
-    raise SettingsError(
-        "feature_weight='coslat' needs a latitude coordinate along the features, and the input "
-        "has none. Give the weights as numbers."
-    )
+    # Curvilinear grids leave the latitude of land cells out.
+    return np.sqrt(np.cos(np.deg2rad(np.nan_to_num(latitude))).clip(0))

@@ -48,11 +48,16 @@ class Settings:
             "scale": _checked_flag("scale", self.scale),
             "whiten": _checked_flag("whiten", self.whiten),
             "preprocess": _checked_steps(self.preprocess),
-            "feature_weight": _with_labels(self.feature_weight),
-            "columns": _as_plain(self.columns),
+            "feature_weight": plain_labelled(self.feature_weight),
+            "columns": _plain_columns(self.columns),
         }
         for name, value in plain.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def named_columns(self) -> frozenset[str]:
+        listed = self.columns if isinstance(self.columns, list) else [self.columns]
+        return frozenset(name for name in listed if isinstance(name, str))
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -130,18 +135,46 @@ def _checked_flag(name: str, value: Any) -> bool:
 
 
 def _as_plain(value: Any) -> Any:
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str | dict):
         return value
     return np.asarray(sorted(value) if isinstance(value, set) else value).tolist()
 
 
-def _with_labels(weights: Any) -> Any:
-    """The weights in an xarray or pandas object go by its labels, not by position."""
-    if hasattr(weights, "dims"):
-        return {"values": _as_plain(weights), "dims": list(weights.dims)}
-    if hasattr(weights, "iloc") and all(isinstance(name, str) for name in weights.index):
-        return {"values": _as_plain(weights), "names": list(weights.index)}
-    return _as_plain(weights)
+def _plain_columns(columns: Any) -> Any:
+    """A mask goes by its labels. Names and indices are labels themselves."""
+    if hasattr(columns, "dims") and columns.ndim > 1 and columns.dtype != bool:
+        columns = columns.fillna(0) != 0
+    is_mask = getattr(getattr(columns, "dtype", None), "kind", None) == "b"
+    return plain_labelled(columns) if is_mask else _as_plain(columns)
+
+
+def plain_labelled(given: Any, by_name: bool = True) -> Any:
+    """An xarray or pandas object as plain values, with the labels that say where each belongs."""
+    if hasattr(given, "dims"):
+        coords = {str(name): _plain_coordinate(one, one.dims) for name, one in given.coords.items()}
+        coords = {name: one for name, one in coords.items() if one["dims"]}
+        return {"values": _as_plain(given), "dims": list(given.dims), "coords": coords}
+    if not hasattr(given, "iloc") or given.ndim > 1:
+        return _as_plain(given)
+    if not by_name:
+        dims = [given.index.name]
+        coords = {dims[0]: _plain_coordinate(given.index, dims)}
+        return {"values": _as_plain(given), "dims": dims, "coords": coords}
+    if given.index.sort_values().tolist() == list(range(len(given))):  # These are positions.
+        return _as_plain(given.sort_index())
+    return {"values": _as_plain(given), "names": list(map(str, given.index))}
+
+
+def _plain_coordinate(coordinate: Any, dims: Any) -> dict[str, Any]:
+    values, own = np.asarray(coordinate.values), getattr(coordinate, "attrs", {})
+    attrs = {name: str(own[name]) for name in ("units", "calendar", "standard_name") if name in own}
+    if values.dtype.kind == "M":
+        values = values.astype("M8[us]").view(np.int64)
+        attrs = {"units": "microseconds since 1970-01-01"}
+    elif values.dtype.kind not in "biuf":
+        as_text = np.frompyfunc(lambda item: getattr(item, "isoformat", item.__str__)(), 1, 1)
+        values = np.asarray(as_text(values))
+    return {"dims": list(dims), "values": values.tolist(), "attrs": attrs}
 
 
 def _checked_steps(steps: Any) -> tuple[str, ...]:

@@ -52,11 +52,11 @@ class Job:
     overwrite: bool
     dry_run: bool
 
-    def write(self, name: str) -> dict[str, Any]:
+    def write(self, name: str, missing: str | None = None) -> dict[str, Any]:
         """Write the "scores", the "data" or the "outliers"."""
         run, given = Run(values.resources_of(self.means)), values.reading_of(self.read)
         home, out = (Location.of(path, given.storage_options) for path in (self.model, self.output))
-        model = solved_model(home, self.k, run.resources)
+        model = solved_model(home, self.k, run.resources).treating_gaps(missing)
         reading = export.reading_for(name, model, given)
         source = open_files(find_files(self.inputs, reading, unless_named=home), reading)
         # A shard must keep clear of the other shards' inputs too.
@@ -72,4 +72,4 @@ class Job:
         if name == "data" and (message := lasting_steps(model)):
             log.warning(message)
         summary = export.export(run, name, projection, model, target)
-        return summary | {"n_components": model.count}
+        return summary | {"n_components": model.count, "columns_set_aside": source.set_aside}

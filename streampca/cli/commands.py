@@ -12,6 +12,7 @@ from streampca.cli.options import (
     Inputs,
     Interval,
     Means,
+    Missing,
     Model,
     NewModel,
     Output,
@@ -106,6 +107,7 @@ def transform(
     *inputs: Inputs,
     output: Output,
     n_components: Rank = None,
+    missing: Missing = None,
     dtype: Dtype = None,
     shard: Shard = None,
     overwrite: Overwrite = False,
@@ -118,7 +120,7 @@ def transform(
     from streampca.cli.applying import Job
 
     job = Job(model, inputs, output, read, means, n_components, dtype, shard, overwrite, dry_run)
-    show(job.write("scores"), common.json, words.of_output)
+    show(job.write("scores", missing), common.json, words.of_output)
 
 
 @app.command(sort_key=5)
@@ -149,6 +151,7 @@ def outliers(
     *inputs: Inputs,
     output: Output,
     n_components: Rank = None,
+    missing: Missing = None,
     dtype: Dtype = None,
     shard: Shard = None,
     overwrite: Overwrite = False,
@@ -161,7 +164,7 @@ def outliers(
     from streampca.cli.applying import Job
 
     job = Job(model, inputs, output, read, means, n_components, dtype, shard, overwrite, dry_run)
-    show(job.write("outliers"), common.json, words.of_output)
+    show(job.write("outliers", missing), common.json, words.of_output)
 
 
 @app.command(sort_key=7)

@@ -52,7 +52,7 @@ class Job:
     ) -> "Job":
         if not interval >= 0:
             raise SettingsError(f"--checkpoint-every is {interval}. Use 0 or more seconds.")
-        reading = values.reading_of(read, statistics.sample_weight)
+        reading = values.reading_of(read, statistics)
         location = Location.of(model, reading.storage_options)
         journal = Journal(_checkpoint_of(location), interval)
         return cls(

@@ -28,6 +28,9 @@ Shard = Annotated[
     str | None, Parameter(help="I/N: take part I of N, counted from 0, for a job array.")
 ]
 Dtype = Annotated[str | None, Parameter(help="The output's type: float16, float32 or float64.")]
+Missing = Annotated[
+    str | None, Parameter(help="For NaN in these rows: error, drop or mean. Default: the model's.")
+]
 Overwrite = Annotated[bool, Parameter(help="Replace an output that exists.")]
 DryRun = Annotated[bool, Parameter(help="Print the plan, and read no rows.")]
 Interval = Annotated[float, Parameter(help="The seconds between checkpoints.")]

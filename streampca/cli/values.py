@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,15 @@ def resources_of(means: Means) -> Resources:
     return Resources(means.memory, means.workers, means.scheduler, means.progress)
 
 
-def reading_of(read: Read, weight_key: str | None = None) -> Reading:
+def reading_of(read: Read, statistics: Statistics = Statistics()) -> Reading:
     axes = None if read.sample_axes is None else list(map(_number, _items(read.sample_axes)))
     id_columns = None if read.id_columns is None else _items(read.id_columns)
     rows = None if read.rows is None else _slice(read.rows)
     options = None if read.storage_options is None else _json_object(read.storage_options)
     markers = None if read.missing_value is None else list(map(_number, _items(read.missing_value)))
-    return Reading(
-        read.key, axes, id_columns, rows, options, markers, read.unwritten, weight_key=weight_key
-    )
+    given = Reading(read.key, axes, id_columns, rows, options, markers, read.unwritten)
+    named = frozenset(_items(statistics.columns or ""))
+    return replace(given, named_features=named, weight_key=statistics.sample_weight)
 
 
 def settings_of(statistics: Statistics, features: Features) -> dict[str, Any]:

@@ -27,6 +27,7 @@ def of_model(found: Summary) -> Iterator[str]:
         yield f"{found['model']}: {size}, by the {found['solver']} solver."
         yield from _of_components(found)
     yield from _of_left_out(found)
+    yield from _of_set_aside(found)
     if "settings" in found:
         given = (f"{name}={value!r:.60}" for name, value in found["settings"].items() if value)
         yield f"Settings: {', '.join(given)}"
@@ -65,6 +66,12 @@ def _of_left_out(found: Summary) -> Iterator[str]:
         yield f"Constant columns, which add nothing: {listing(map(repr, constant))}."
 
 
+def _of_set_aside(found: Summary) -> Iterator[str]:
+    if columns := found.get("columns_set_aside"):
+        described = (f"{name!r} ({reason})" for name, reason in columns.items())
+        yield f"Not features: {listing(described, 20)}."
+
+
 def _of_update(found: Summary) -> Iterator[str]:
     if found["rows_added"]:
         yield f"Added {_count(found['rows_added'], 'row')} from {listing(found['inputs_added'])}."
@@ -80,7 +87,7 @@ def _of_update(found: Summary) -> Iterator[str]:
 
 def _of_run(found: Summary) -> Iterator[str]:
     if found.get("absent_chunks"):
-        yield f"{_count(found['absent_chunks'], 'absent chunk')} read as the fill value."
+        yield f"{_count(found['absent_chunks'], 'chunk')} had never been written."
     if found.get("rows_read"):
         seconds, passes = found["seconds"], found["passes"]
         rate = size_text(found["bytes_read"] * passes / seconds)
@@ -92,6 +99,7 @@ def _of_run(found: Summary) -> Iterator[str]:
 
 def _of_plan(found: Summary) -> Iterator[str]:
     yield f"Input:   {found['reading']}"
+    yield from _of_set_aside(found)
     if "solver" in found:
         yield f"Solver:  {found['solver']} ({found['reason']})"
     yield f"Passes:  {'about ' * (found.get('solver') == 'iterative')}{found['passes']}"
@@ -133,6 +141,7 @@ def of_data(found: Summary) -> Iterator[str]:
     if len(arrays) > 40:
         yield f"   and {len(arrays) - 40:,} more, which --json lists"
     yield found.get("problem") or f"Would read {found['reading']}"
+    yield from _of_set_aside(found)
     for name in ("labels", "annotations"):
         if found.get(name):
             yield f"{name.capitalize()}: {listing(found[name], 10)}"

@@ -51,7 +51,6 @@ def accumulate(
             summing = _look(run, sum_up, summing, recipe, plan, looks)
         size = 1 if plan.serial else plan.cuts.wave
         total = sum_up("sums", summing, plan.cuts.waves(first_row, size), total, size)
-    run.absent_chunks = total.absent_chunks
     return total
 
 

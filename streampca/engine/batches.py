@@ -7,7 +7,7 @@ import numpy as np
 
 from streampca.arrays import MIB, is_sparse
 from streampca.containers.base import Tally
-from streampca.engine.feed import Feed, weights_of
+from streampca.engine.feed import Feed
 from streampca.engine.plan import Demand, plan_fit
 from streampca.engine.run import Run
 from streampca.engine.tasks import row_bytes_of
@@ -18,6 +18,7 @@ from streampca.solvers.eigen import REPEATABLE_SIZE, solve_threads
 from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
 from streampca.sources.tables.frames import FrameMatrix
+from streampca.sources.weights import weights_of
 from streampca.state import State
 
 # A larger batch is worth Dask's threads, unless it has too few rows to pay for n² sums of its own.
@@ -75,6 +76,7 @@ class Batches:
             for piece in feed.pieces(range(rows)):
                 self._add_rows(joined([found.copy() for found in piece.prepared(rows, Tally())]))
         run.passes, run.rows_read = 1, rows
+        run.notes["columns_set_aside"] = source.set_aside
 
     def _add_rows(self, rows: Rows) -> None:
         if (counted := self._sure_count(rows)) is None:

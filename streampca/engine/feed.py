@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, Block, as_slice, is_real
+from streampca.arrays import Array, Block, is_real
 from streampca.containers.base import Tally
 from streampca.engine.runner import Job, Runner
-from streampca.errors import InputError, SettingsError, StorageError
+from streampca.errors import InputError, StorageError
 from streampca.locations import RETRY_PAUSES, reading
 from streampca.moments.preprocess import prepare, sees_whole_rows
 from streampca.moments.summariser import Rows
@@ -24,9 +24,7 @@ from streampca.sources.labels import Features
 from streampca.sources.lazy import LazyMatrix, computed
 from streampca.sources.matrix import Matrix
 from streampca.sources.source import Source, Span
-
-#: For each input: reads the weights of some of its rows.
-Weights: TypeAlias = Mapping[Input, Callable[[range], Array]]
+from streampca.sources.weights import HeldWeights, Weights
 
 _FINDINGS = {
     "gap": "is missing (NaN). Set missing to 'drop' to leave such rows out, or to 'mean' to fill "
@@ -120,6 +118,7 @@ class Feed:
 
     @classmethod
     def for_fit(cls, source: Source, recipe: Recipe, weights: Weights | None, other: str) -> "Feed":
+        recipe.check_meaning(source, other, joining=True)
         orders = source.aligned(recipe.features, other)
         return cls(
             source, recipe.features, recipe.settings.preprocess, recipe.selected, orders, weights
@@ -163,7 +162,7 @@ class Feed:
         # Weights in a file are read by the worker; those in memory are sent.
         return (
             read(span.rows)
-            if read and (span.input.origin is None or isinstance(read, _Held))
+            if read and (span.input.origin is None or isinstance(read, HeldWeights))
             else read
         )
 
@@ -203,30 +202,3 @@ class Feed:
 
 def _read_computed(function: Callable[..., Any], piece: Piece, first_row: int, *blocks: Any) -> Any:
     return function([replace(piece, matrix=computed(list(blocks), first_row))])
-
-
-@dataclass(frozen=True, eq=False)
-class _Held:
-    values: Array
-    first_row: int
-
-    def __call__(self, rows: range) -> Array:
-        return self.values[as_slice(rows, self.first_row)]
-
-
-def weights_of(source: Source, given: Any) -> Weights | None:
-    """Sample weights, from the key of a per-row array or from an array for the source's rows."""
-    if given is None:
-        return None
-    if isinstance(given, str):
-        return {one: one.per_row(given).read for one in source.inputs}
-    rows = source.shape[0]
-    values = np.asarray(given, np.float64)
-    values = np.broadcast_to(values, rows) if values.ndim == 0 else values
-    if values.shape != (rows,):
-        raise SettingsError(
-            f"sample_weight has the shape {values.shape}, and there are {rows:,} rows. "
-            "Give one weight for each row."
-        )
-    starts = zip(source.spans, source.starts, strict=False)
-    return {span.input: _Held(values, span.rows.start - start) for span, start in starts}

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from streampca.engine.accumulate import accumulate
-from streampca.engine.feed import Feed, weights_of
+from streampca.engine.feed import Feed
 from streampca.engine.plan import Demand, Plan, plan_fit
 from streampca.engine.run import Run, check_unchanged
 from streampca.engine.summing import Part
@@ -20,8 +20,10 @@ from streampca.ledger import Entry, Ledger, Segment, Shard, disjoint
 from streampca.model import Model, assemble, check_enough_rows, check_rank
 from streampca.recipe import Recipe
 from streampca.settings import Resources, Settings
+from streampca.sources.alignment import meaning_of
 from streampca.sources.input import Input
 from streampca.sources.source import Source
+from streampca.sources.weights import weights_of
 from streampca.state import State, solve
 from streampca.version import __version__
 
@@ -110,11 +112,7 @@ class Fit:
 
 def recipe_for(source: Source, settings: Settings, sample_weight: Any) -> Recipe:
     key = sample_weight if isinstance(sample_weight, str) else None
-    attrs = {
-        name: source.first.attrs[name]
-        for name in ("units", "long_name")
-        if name in source.first.attrs
-    }
+    attrs = meaning_of(source.first)
     return Recipe.of(settings, source.features, source.habit, weight_key=key, attrs=attrs)
 
 
@@ -139,6 +137,7 @@ def begin(run: Run, feed: Feed, recipe: Recipe, plan: Plan, earlier: str = "") -
     source = feed.source
     run.notes |= {
         "reason": plan.reason,
+        "columns_set_aside": source.set_aside,
         "bytes_read": int(sum(len(s.rows) * s.input.matrix.row_bytes for s in source.spans)),
     }
     if run.journal.location is not None:

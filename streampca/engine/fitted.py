@@ -7,7 +7,7 @@ from typing import Any
 from streampca import archive
 from streampca.engine.batches import Batches, is_small_batch
 from streampca.engine.export import protected_by
-from streampca.engine.feed import Feed, weights_of
+from streampca.engine.feed import Feed
 from streampca.engine.fit import Fit, check_extensible, recipe_for
 from streampca.engine.plan import Demand, plan_fit
 from streampca.engine.run import Run
@@ -29,6 +29,7 @@ from streampca.settings import Rank, Resources, Settings
 from streampca.sources.input import Reading
 from streampca.sources.opening import open_files
 from streampca.sources.source import Source
+from streampca.sources.weights import weights_of
 from streampca.state import State, merge_states, with_rank, with_whole_spectrum
 
 _NOTHING_ADDED = {"rows_added": 0, "rows_verified": 0, "inputs_added": [], "inputs_skipped": []}

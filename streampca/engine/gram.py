@@ -150,9 +150,6 @@ class _Solver:
                 return self._job(runner, band_of[task], task, summing)
 
             sums = self.run.fold(stage, runner, waves, task_of, merge_sums, **pace)
-        self.run.absent_chunks = max(
-            self.run.absent_chunks, sums.absent_chunks + self.reader.absent_chunks
-        )
         return sums
 
     def _images(

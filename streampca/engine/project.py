@@ -66,6 +66,7 @@ class Mapping:
 def data_feed(source: Source, model: Model) -> Feed:
     """The used columns of a source's preprocessed rows, found by name where there are names."""
     recipe = model.recipe
+    recipe.check_meaning(source, "the model", joining=False)
     columns = None if model.used.all() else np.flatnonzero(model.used)
     steps = recipe.settings.preprocess
     # A row's total is another one if any column is absent or extra.
@@ -157,8 +158,7 @@ class Projection:
                 waves,
                 lambda wave: feed.job(runner, function_for(wave[0], runner.in_process), wave[0]),
             )
-            for (rows,), (results, absent) in jobs:
-                run.absent_chunks += absent
+            for (rows,), (results, _) in jobs:
                 yield rows, results
         check_unchanged(feed.source)
 

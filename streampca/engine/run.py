@@ -48,12 +48,13 @@ class Run:
         self.rows_read += other.rows_read
         self.absent_chunks += other.absent_chunks
         for name, value in other.notes.items():
-            adds_up = name in self.notes and not isinstance(value, str)
+            adds_up = name in self.notes and isinstance(value, int | list)
             self.notes[name] = self.notes[name] + value if adds_up else value
 
     @contextmanager
     def one_pass(self, title: str, source: Source, rereads: int = 1) -> Iterator[None]:
         self._read_in_pass = 0
+        self.absent_chunks = sum(one.absent_chunks for one in source.inputs)
         self.progress.begin(title, source.shape[0], row_bytes_of(source))
         try:
             yield

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.engine.accumulate import accumulate
-from streampca.engine.feed import Feed, Weights, weights_of
+from streampca.engine.feed import Feed
 from streampca.engine.fit import begin, entries_of, entry_for
 from streampca.engine.plan import Demand, plan_fit
 from streampca.engine.run import Run, check_unchanged
@@ -20,6 +20,7 @@ from streampca.moments.summary import Moments
 from streampca.recipe import Recipe, disagreement
 from streampca.sources.input import Input, Reading, stamp_of
 from streampca.sources.source import Source, Span
+from streampca.sources.weights import Weights, weights_of
 from streampca.state import State
 
 log = logging.getLogger("streampca")

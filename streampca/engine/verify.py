@@ -8,7 +8,7 @@ from itertools import islice
 
 from streampca.arrays import MIB, ceil_div
 from streampca.containers.base import Tally
-from streampca.engine.feed import Piece, Weights
+from streampca.engine.feed import Piece
 from streampca.engine.plan import resident_bytes
 from streampca.engine.run import Run
 from streampca.engine.runner import running
@@ -18,6 +18,7 @@ from streampca.ledger import Digest, Entry, Ledger, Segment, disjoint
 from streampca.sources.input import Input
 from streampca.sources.matrix import row_slice
 from streampca.sources.source import Source
+from streampca.sources.weights import Weights
 
 #: The hash of each range of rows that was asked for.
 Hashes = dict[tuple[Input, int, int], str]

@@ -1,7 +1,7 @@
 """`StreamingPCA`: its parameters, and the ways to fit, extend and store it."""
 
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, clone
@@ -98,13 +98,17 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
     def _settings(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in _SETTINGS})
 
+    def _reading(self, sample_weight: Any) -> Reading:
+        named = self._settings.named_columns
+        return Reading(named_features=named, weight_key=weight_key(sample_weight))
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on all the rows. The weights are frequencies: an array, or a per-row array's key."""
         settings, run = self._settings, Run(self._resources)
         if is_batches(X):
             fitted = self._extended(None, run, X, sample_weight)
         else:
-            source = source_of(X, Reading(weight_key=weight_key(sample_weight), alone=True))
+            source = source_of(X, replace(self._reading(sample_weight), alone=True))
             try:
                 found = Fit.of(source, settings, run.resources, sample_weight).solved(run)
             except UnsolvedError as error:
@@ -139,10 +143,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         if fitted:
             statistics = {name: getattr(settings, name) for name in STATISTICAL}
             fitted.recipe.check_settings(statistics, "the estimator")
-        given, weights = (
-            Reading(weight_key=weight_key(sample_weight)),
-            WeightStream(sample_weight, X),
-        )
+        given, weights = self._reading(sample_weight), WeightStream(sample_weight, X)
         for batch, naming in batches_of(X):
             with naming:
                 own = Run(run.resources)

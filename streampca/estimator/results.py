@@ -26,6 +26,7 @@ def _read_only(array: Array) -> Array:
 
 class Results:
     n_components: Any
+    missing: str
     memory: int | str | None
     workers: int | None
     scheduler: Any
@@ -47,7 +48,8 @@ class Results:
 
     @property
     def _model(self) -> Model:
-        return self._fitted.solved(checked_rank(self.n_components), self._resources)
+        model = self._fitted.solved(checked_rank(self.n_components), self._resources)
+        return model.treating_gaps(self.missing)
 
     @property
     def _model_for_curves(self) -> Model:

@@ -92,8 +92,7 @@ class Standardiser:
         return np.isnan(block) | ~counted
 
     def _finish(self, values: Array, offset: Array, absent: Array | None) -> Array:
-        if values.size:
-            subtract(values, offset, values)
+        subtract(values, offset, values)
         if absent is not None:
             np.putmask(values, absent, 0)
         if (self.weights != 1).any():

@@ -37,6 +37,8 @@ def _joined(block: Array, period: int = 1) -> tuple[Array, Array, int]:
 
 def subtract(block: Array, shift: Array, out: Array) -> Array:
     """`block − shift`, rounded once to the type of `out`. Several shifts take turns by row."""
+    if not block.size:
+        return out
     if block.dtype.itemsize >= 8 and block.dtype != np.float64:
         return _subtract_wide(block, shift, out)
     if block.dtype != out.dtype or not block.flags.c_contiguous:

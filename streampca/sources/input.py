@@ -35,6 +35,11 @@ class Habit:
     missing_value: Sequence[float] | None = None
     unwritten: str | None = None
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():  # A model file gives lists.
+            if isinstance(value, list):
+                object.__setattr__(self, name, tuple(value))
+
 
 @dataclass(frozen=True)
 class Reading:

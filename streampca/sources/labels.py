@@ -1,6 +1,5 @@
 """What the rows and the columns of an input are called."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, as_slice
-from streampca.errors import InputError, listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +18,11 @@ class Coordinate:
     dims: tuple[str, ...]
     values: Array
     attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    def equals(self, other: "Coordinate") -> bool:
+        described_alike = (self.dims, self.attrs) == (other.dims, other.attrs)
+        are_floats = self.values.dtype.kind == other.values.dtype.kind == "f"
+        return described_alike and np.array_equal(self.values, other.values, equal_nan=are_floats)
 
     def spread(self, dims: tuple[str, ...], shape: tuple[int, ...]) -> Array:
         """Its value at each point of a grid that has its axes."""
@@ -72,6 +75,14 @@ class Features:
     def count(self) -> int:
         return prod(self.shape)
 
+    def equals(self, other: "Features") -> bool:
+        """Whether the labels are the same to the letter."""
+        if (self.shape, self.dims, *self.coords) != (other.shape, other.dims, *other.coords):
+            return False
+        return np.array_equal(self.names, other.names) and all(  # type: ignore[arg-type]
+            one.equals(other.coords[name]) for name, one in self.coords.items()
+        )
+
     def describe(self, column: int) -> str:
         """A column, for a message."""
         if self.names is not None:
@@ -97,76 +108,3 @@ def _text(item: Any) -> str:
     absent = item is None or (isinstance(item, float) and item != item)
     # pandas' own nulls are known by name, so that pandas need not be imported.
     return "" if absent or type(item).__name__ in ("NAType", "NaTType") else str(item)
-
-
-def match_columns(
-    found: Features, wanted: Features, place: str, other: str, needed: Array | None = None
-) -> Array | None:
-    """For each wanted column, its position among those found; None if they are in step.
-
-    With `needed`, only those positions must be found (the others give -1), and named columns
-    beyond the wanted ones are allowed.
-    """
-    if found is wanted:
-        return None
-    if found.names is not None and wanted.names is not None:
-        same = np.array_equal(found.names, wanted.names)
-        return None if same else _match_names(found.names, wanted.names, place, other, needed)
-    if found.count != wanted.count:
-        raise InputError(
-            f"{place} has {found.count} features, but {other} is expecting {wanted.count} features "
-            "as input. Check the key and the sample axes."
-        )
-    _check_grid(found, wanted, place, other)
-    return None
-
-
-def _match_names(
-    found: Array, wanted: Array, place: str, other: str, needed: Array | None
-) -> Array:
-    positions = {name: position for position, name in enumerate(_numbered(found))}
-    order = np.array([positions.get(name, -1) for name in _numbered(wanted)])
-    checked = slice(None) if needed is None else needed
-    if len(absent := wanted[checked][order[checked] < 0]):
-        raise InputError(
-            f"{place} lacks columns that {other} has: {listing(map(repr, absent))}. "
-            "Give inputs with the same columns."
-        )
-    if needed is None and len(extra := np.delete(found, order)):
-        raise InputError(
-            f"{place} has columns that {other} lacks: {listing(map(repr, extra))}. "
-            "Give inputs with the same columns."
-        )
-    return order
-
-
-def _numbered(names: Array) -> list[tuple[str, int]]:
-    """Names with the count of their earlier repeats: gene symbols are not unique."""
-    seen: Counter[str] = Counter()
-    numbered = []
-    for name in names.tolist():
-        numbered.append((name, seen[name]))
-        seen[name] += 1
-    return numbered
-
-
-def _check_grid(found: Features, wanted: Features, place: str, other: str) -> None:
-    """The same number of cells on another grid would be a silent misread."""
-    advice = "Put the inputs on one grid, with its axes in one order and direction."
-    shapes = [tuple(size for size in side.shape if size > 1) for side in (found, wanted)]
-    if min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
-        raise InputError(
-            f"{place} has rows of shape {found.shape}; {other}, {wanted.shape}. {advice}"
-        )
-    if found.dims != wanted.dims and set(found.dims or ()) == set(wanted.dims or ()):
-        raise InputError(f"{place} has the axes {found.dims}; {other}, {wanted.dims}. {advice}")
-    for name in found.coords.keys() & wanted.coords.keys():
-        if not _same_values(found.coords[name].values, wanted.coords[name].values):
-            raise InputError(f"{place} has other values of '{name}' than {other}. {advice}")
-
-
-def _same_values(first: Array, second: Array) -> bool:
-    if first.shape == second.shape and first.dtype.kind in "fiu" and second.dtype.kind in "fiu":
-        # Loose enough for one grid stored in float32 here and in float64 there.
-        return np.allclose(first, second, rtol=1e-6, atol=1e-9, equal_nan=True)
-    return np.array_equal(first, second)

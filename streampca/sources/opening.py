@@ -11,9 +11,9 @@ from streampca.locations import Location
 from streampca.sources.files import find_files, open_file
 from streampca.sources.gaps import with_gaps_marked
 from streampca.sources.input import Habit, Input, Reading, UnknownWidth
-from streampca.sources.labels import match_columns
 from streampca.sources.objects import open_object
 from streampca.sources.source import Source
+from streampca.sources.stacking import made_alike
 
 
 def open_source(
@@ -71,13 +71,15 @@ def as_source(data: Any, reading: Reading) -> Source:
 
 
 def _reconsidered(source: Source, reading: Reading) -> Source:
-    """A source was opened before it met the weights, or the model, that it is used with."""
-    # The weights may be a column that was taken for a feature.
+    """A source was opened before it met the settings, or the model, that it is used with."""
+    # The weights may be a column that was taken for a feature, and a feature one that was not.
     has_weights = bool(reading.weight_key) and reading.weight_key not in source.first.labels
-    if source.request and (has_weights or reading.habit.width not in (None, source.shape[1])):
+    lacks_features = not reading.named_features.isdisjoint(source.set_aside)
+    has_other_habit = reading.habit.width is not None and reading.habit != source.habit
+    if source.request and (has_weights or lacks_features or has_other_habit):
         data, own = source.request
-        later = {name: getattr(reading, name) for name in ("habit", "weight_key", "alone")}
-        return as_source(data, replace(own, **later))
+        names = ("habit", "weight_key", "named_features", "alone")
+        return as_source(data, replace(own, **{name: getattr(reading, name) for name in names}))
     return source
 
 
@@ -87,11 +89,8 @@ def open_files(locations: Sequence[Location], reading: Reading) -> Source:
     reading = replace(reading, alone=reading.alone and len(locations) == 1)
     place, first = _first_with_width(locations, reading)
     later = replace(reading, habit=_habit(first, reading))
-    inputs = [
-        first if at == place else _sharing(open_file(one, later), first)
-        for at, one in enumerate(locations)
-    ]
-    return stack(inputs, reading)
+    inputs = (first if at == place else open_file(one, later) for at, one in enumerate(locations))
+    return stack(made_alike(inputs, reading), reading)
 
 
 def _first_with_width(locations: Sequence[Location], reading: Reading) -> tuple[int, Input]:
@@ -103,17 +102,8 @@ def _first_with_width(locations: Sequence[Location], reading: Reading) -> tuple[
 
 def stack(inputs: Sequence[Input], reading: Reading) -> Source:
     inputs = [with_gaps_marked(one, reading) for one in inputs]
-    return Source.of(inputs, _habit(inputs[0], reading), reading.rows)
-
-
-def _sharing(other: Input, first: Input) -> Input:
-    """Thousands of files need not each hold the same names and grid."""
-    if other.features.names is not None:
-        names = first.features.names
-        same = names is not None and other.features.names.tolist() == names.tolist()
-    else:
-        same = match_columns(other.features, first.features, other.name, first.name) is None
-    return replace(other, features=first.features) if same else other
+    source = Source.of(inputs, _habit(inputs[0], reading), reading.rows)
+    return replace(source, key_is_given=reading.key is not None)
 
 
 def _habit(first: Input, reading: Reading) -> Habit:

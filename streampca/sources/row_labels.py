@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array
-from streampca.sources import times
+from streampca.arrays import Array, is_real
+from streampca.sources import times, units
 from streampca.sources.input import Input
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.source import Source
@@ -49,11 +49,12 @@ class _Stack:
             kinds = {self._read(one, range(1)).dtype for one in self.parts if one.matrix.shape[0]}
             mixed = len({"f" if kind.kind in "biuf" else kind.kind for kind in kinds}) != 1
             self._dtype = np.dtype(object) if mixed else np.result_type(*kinds)
+        parts = (self._read(span.input, span.rows) for span in self.source.cover(rows))
         found = [
-            self._read(span.input, span.rows).astype(self._dtype)
-            for span in self.source.cover(rows)
+            part if part.dtype == self._dtype else plain_values(part.astype(self._dtype))
+            for part in parts
         ]
-        return plain_values(np.concatenate([np.empty(0, self._dtype), *found]))
+        return np.concatenate([np.empty(0, self._dtype), *found])
 
     def read_arrow(self, rows: range) -> list[Any]:
         """In one type too. Each file, and each row group, may have a dictionary of its own."""
@@ -78,10 +79,17 @@ class _Stack:
             return pa.string()
 
     def _read(self, one: Input, rows: range) -> Array:
-        label, units = self.parts[one], self.parts[self.source.first].attrs.get("units")
-        values = label.read(rows)
-        # Each file may count its time from another day.
-        both_times = times.is_cf_time(label.attrs) and times.is_cf_time({"units": units or ""})
-        if both_times and label.attrs["units"] != units:
-            return times.convert(values, label.attrs, str(units))
+        """Each file may count its time from another day, or as dates."""
+        label, wanted = self.parts[one], self.parts[self.source.first].attrs
+        values, attrs = label.read(rows), label.attrs
+        if attrs.get("units") == wanted.get("units"):
+            return values
+        if values.dtype.kind == "M":
+            values, attrs = times.encode(values)
+        if times.has_epoch(attrs) and times.has_epoch(wanted):
+            return times.convert(values, attrs, wanted)
+        if times.is_cf_time(attrs):
+            return times.decode(values, attrs)
+        if attrs.get("units") and wanted.get("units") and is_real(values.dtype):
+            return units.converted(values.astype(np.float64), attrs["units"], wanted["units"])
         return values

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, overlap
+from streampca.sources.alignment import Sides, match_columns
 from streampca.sources.input import Habit, Input, Reading
-from streampca.sources.labels import Features, match_columns
+from streampca.sources.labels import Features
 from streampca.sources.layout import Layout
 
 
@@ -31,6 +32,8 @@ class Source:
     habit: Habit = field(default_factory=Habit)
     #: What `open_source` was given, since a model may have to open it with its own habit.
     request: tuple[Any, Reading] | None = None
+    #: Whether this call named the array, and so has said what it holds.
+    key_is_given: bool = False
 
     @classmethod
     def of(cls, inputs: Sequence[Input], habit: Habit, rows: slice | None = None) -> "Source":
@@ -54,6 +57,11 @@ class Source:
     def features(self) -> Features:
         return self.first.features
 
+    @property
+    def set_aside(self) -> dict[str, str]:
+        """The columns of its tables that are not features, each with the reason."""
+        return {name: why for one in self.inputs for name, why in one.set_aside.items()}
+
     @cached_property
     def starts(self) -> list[int]:
         """The source row at which each span starts, and then the number of rows."""
@@ -76,7 +84,10 @@ class Source:
         """The shape of the stacked arrays; plain rows if they do not stack along one axis."""
         first = self.first.layout
         samples, features = first.split(first.shape)
-        inner = {one.layout.split(one.layout.shape)[0][1:] for one in self.inputs}
+        inner = {
+            (one.layout.split(one.layout.shape)[0][1:], (one.sample_dims or ())[1:])
+            for one in self.inputs
+        }
         unit = int(np.prod(samples[1:]))
         whole = unit and all(
             span.rows.start % unit == len(span.rows) % unit == 0 for span in self.spans
@@ -122,9 +133,12 @@ class Source:
         self, wanted: Features, other: str, needed: Array | None = None
     ) -> dict[Input, Array | None]:
         """For each input, where it keeps the wanted columns; None where it is in step."""
-        return {
-            one: match_columns(one.features, wanted, one.name, other, needed) for one in self.inputs
-        }
+        orders: dict[Features, Array | None] = {}
+        for one in self.inputs:
+            if one.features not in orders:
+                sides = Sides(one.name, other)
+                orders[one.features] = match_columns(one.features, wanted, sides, needed)
+        return {one: orders[one.features] for one in self.inputs}
 
     def describe(self) -> str:
         """How the shape is read."""
@@ -142,7 +156,12 @@ class Source:
         return f"{text} ({stored}, with rows along {axes})"
 
     def summary(self) -> dict[str, Any]:
-        return {"reading": self.describe(), "n_samples": self.shape[0], "n_features": self.shape[1]}
+        return {
+            "reading": self.describe(),
+            "n_samples": self.shape[0],
+            "n_features": self.shape[1],
+            "columns_set_aside": self.set_aside,
+        }
 
     def __repr__(self) -> str:
         return f"<Source {self.describe()}>"
