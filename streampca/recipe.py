@@ -80,7 +80,7 @@ class Recipe:
         if name not in _PER_COLUMN or not isinstance(value := getattr(theirs, name), list | dict):
             return False
         twin = Recipe.of(Settings(**{name: value}), self.features, self.habit)  # type: ignore[arg-type]
-        return _nearly_equal(self._per_column()[name], twin._per_column()[name])
+        return np.array_equal(self._per_column()[name], twin._per_column()[name])
 
     def check_meaning(self, source: Source, other: str, joining: bool) -> None:
         """Refuse another quantity. Rows that are only projected may have any calendar."""
@@ -107,7 +107,7 @@ class Recipe:
     def order_of(self, other: "Recipe", name: str) -> Array | None:
         """Where another recipe keeps each of these columns, if their sums may be merged."""
         sides = Sides(name, "the first model")
-        check_meaning(other.attrs or {}, self.attrs or {}, sides)
+        check_meaning(other.attrs or {}, self.attrs or {}, sides, can_name=False)
         order = match_columns(other.features, self.features, sides)
         plain = {key: getattr(other.settings, key) for key in STATISTICAL if key not in _PER_COLUMN}
         self.check_settings(plain, name)
@@ -115,7 +115,10 @@ class Recipe:
             raise disagreement("sample_weight", self.weight_key, other.weight_key, name)
         own, theirs = self._per_column(), other._per_column()
         for key in _PER_COLUMN:
-            if not _nearly_equal(own[key], theirs[key] if order is None else theirs[key][order]):
+            # Weights that come from a latitude share its rounding.
+            by_rule = getattr(self.settings, key) == getattr(other.settings, key) == "coslat"
+            given = theirs[key] if order is None else theirs[key][order]
+            if not (by_rule or np.array_equal(own[key], given)):
                 raise SettingsError(f"{name} and the first model differ in {key}. Fit them alike.")
         return order
 
@@ -124,11 +127,6 @@ class Recipe:
         mask[self.columns()] = 1
         weights = np.ones(len(mask)) if self.column_weights is None else self.column_weights
         return {"columns": mask, "feature_weight": weights}
-
-
-def _nearly_equal(first: Array, second: Array) -> bool:
-    """Weights that come from a latitude share its rounding, most of all at the poles."""
-    return np.allclose(first**2, second**2, rtol=0, atol=1e-4 * np.square(first).max())
 
 
 def disagreement(name: str, own: Any, theirs: Any, other: str) -> SettingsError:

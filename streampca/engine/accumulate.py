@@ -50,8 +50,7 @@ def accumulate(
             looks = [range(middle), range(middle, first_row)]
             summing = _look(run, sum_up, summing, recipe, plan, looks)
         size = 1 if plan.serial else plan.cuts.wave
-        total = sum_up("sums", summing, plan.cuts.waves(first_row, size), total, size)
-    return total
+        return sum_up("sums", summing, plan.cuts.waves(first_row, size), total, size)
 
 
 def _look(

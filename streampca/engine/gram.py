@@ -149,8 +149,7 @@ class _Solver:
                 summing = partial(gram_sums, self._standardiser(task, weights), rounded)
                 return self._job(runner, band_of[task], task, summing)
 
-            sums = self.run.fold(stage, runner, waves, task_of, merge_sums, **pace)
-        return sums
+            return self.run.fold(stage, runner, waves, task_of, merge_sums, **pace)
 
     def _images(
         self, moments: Moments, weights: Array, vectors: Array, with_products: bool

@@ -1,4 +1,4 @@
-"""Finding one set of columns in another: by name, by place on a grid, or with no labels by order."""
+"""Finding one set of columns in another: by name, by place on a grid, or else by order."""
 
 import re
 from collections import Counter

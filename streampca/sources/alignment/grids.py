@@ -181,7 +181,7 @@ def _in_step(first: Array, second: Array, period: float) -> bool:
 
 
 def _nearest(found: list[Array], wanted: list[Array], periods: list[float]) -> Array:
-    """For each wanted point, the found one at its place; -1 where there is none, or no single one."""
+    """For each wanted point, the found one at its place; -1 unless there is just one."""
     from scipy.spatial import KDTree
 
     def points(coordinates: list[Array]) -> Array:

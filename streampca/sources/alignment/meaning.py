@@ -21,8 +21,10 @@ def meaning_of(one: Input, vouched_for: bool = False) -> dict[str, str]:
     return meaning
 
 
-def check_meaning(found: Mapping[str, Any], wanted: Mapping[str, Any], sides: Sides) -> None:
-    """Refuse what both sides state, and state differently."""
+def check_meaning(
+    found: Mapping[str, Any], wanted: Mapping[str, Any], sides: Sides, can_name: bool = True
+) -> None:
+    """Refuse what both sides state, and state differently. `can_name` is for calls that take a key."""
 
     def differ(name: str) -> bool:
         return name in found and name in wanted and found[name].lower() != wanted[name].lower()
@@ -34,10 +36,9 @@ def check_meaning(found: Mapping[str, Any], wanted: Mapping[str, Any], sides: Si
     naming = "standard_name" if "standard_name" in found.keys() & wanted.keys() else "variable"
     if "variable" in found and differ(naming):
         key = found["variable"]
-        raise InputError(
-            f"{both(naming, 'holds')} If they are the same quantity, say so by naming it: "
-            f"--key {key}, or open_source(..., key={key!r})."
-        )
+        naming_it = f"say so by naming it: --key {key}, or open_source(..., key={key!r})"
+        remedy = naming_it if can_name else "add its inputs to the other with update and --key"
+        raise InputError(f"{both(naming, 'holds')} If they are the same quantity, {remedy}.")
     if "units" in found.keys() & wanted.keys() and not units.agree(found["units"], wanted["units"]):
         raise InputError(
             f"{both('units', 'is in')} Convert one of them, or correct its attribute 'units'."
