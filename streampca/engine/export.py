@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from streampca.arrays import Array, is_real, steps
-from streampca.containers.raw import RawArray
 from streampca.engine.feed import Feed
 from streampca.engine.project import Projection, data_feed, score_dtype
 from streampca.engine.run import Run
+from streampca.engine.spool import spooled
 from streampca.errors import InputError, ModelError, SettingsError
 from streampca.locations import Location, reading
 from streampca.model import Model
@@ -24,7 +24,6 @@ from streampca.moments.rows import column_sums
 from streampca.moments.summary import BadValue
 from streampca.projection import Buffers, Copy, LogLikelihood, Outliers, Reconstruction, Scores
 from streampca.publish import Target, publishing, writing
-from streampca.sources.conventions.plain import plain_input
 from streampca.sources.input import Habit, Reading
 from streampca.sources.layout import Layout
 from streampca.sources.row_labels import stacked_labels
@@ -165,7 +164,9 @@ def _on_its_grid(output: Output, facts: dict[str, Any], model: Model) -> Output:
     frame = Layout((0,) * (len(shape) + len(features.shape)), axes)
     dims = dims or _numbered("sample", len(shape))
     meaning = {} if model.recipe.settings.preprocess else model.recipe.attrs or {}
-    units = {name: meaning[name] for name in ("units", "long_name") if name in meaning}
+    units: dict[str, str] = {
+        name: meaning[name] for name in ("units", "long_name") if name in meaning
+    }
     return replace(
         output,
         layout=Layout(frame.join(shape, features.shape), axes),
@@ -257,7 +258,7 @@ def _write_outliers(
 
 
 def export_batches(
-    run: Run, name: str, results: Iterable[Array], model: Model, target: Target
+    run: Run, name: str, batches: Iterable[tuple[Source, Array]], model: Model, target: Target
 ) -> dict[str, Any]:
     """A stream's length is known only at its end, so its results wait in a temporary file."""
     writer_for(target.location)
@@ -265,17 +266,10 @@ def export_batches(
     folder = None if target.location.is_remote else Path(target.location.path).parent
     with (
         writing(target.location),
-        tempfile.NamedTemporaryFile(prefix=".streampca-", dir=folder) as spool,
+        tempfile.TemporaryDirectory(prefix=".streampca-", dir=folder) as spool,
     ):
-        rows = 0
-        for block in results:
-            if not rows:
-                dtype, width = block.dtype, block.shape[1]
-            spool.write(np.ascontiguousarray(block, dtype).data)
-            rows += len(block)
-        spool.flush()
-        array = RawArray((rows, width), dtype, (1, 1), Location.of(spool.name), 0)
-        source = Source.of([plain_input("the batches", array, Reading())], Habit())
+        source = spooled(batches, model.recipe.selected_names, Path(spool))
+        width, dtype = source.shape[1], source.first.stored_dtype
         projection = Projection.of(Feed(source, source.features), Copy(width), dtype)
         local = Run(replace(run.resources, scheduler="threads"))
         return _write(local, projection, describe_output(name, projection, model), target)

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 
 from streampca.arrays import is_real
 from streampca.errors import InputError, SettingsError
-from streampca.sources.batches import is_batches
+from streampca.sources.batches import each_batch, is_batches, on_host
 from streampca.sources.input import Reading
 from streampca.sources.objects import opener_of
 from streampca.sources.opening import as_source, names_files
@@ -21,7 +21,7 @@ def source_of(X: Any, reading: Reading) -> Source:
     """What streampca does not know is left to scikit-learn, to convert or to refuse."""
     plain = isinstance(X, np.ndarray) and X.ndim > 1 and X.shape[1] and is_real(X.dtype)
     if not (plain or isinstance(X, Source) or issparse(X) or names_files(X) or opener_of(X)):
-        X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
+        X = check_array(on_host(X), allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
     return as_source(X, reading)
 
 
@@ -29,7 +29,7 @@ def batches_of(X: Any) -> Iterator[tuple[Any, AbstractContextManager[None]]]:
     """Each batch, with a context that gives its errors their place in the stream."""
     if not is_batches(X):
         return iter([(X, nullcontext())])
-    return ((batch, _naming(number)) for number, batch in enumerate(X))
+    return ((batch, _naming(number)) for number, batch in enumerate(each_batch(X)))
 
 
 @contextmanager

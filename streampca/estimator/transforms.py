@@ -21,6 +21,12 @@ from streampca.projection import lasting_steps
 from streampca.publish import Target
 from streampca.sources.batches import is_batches
 from streampca.sources.lazy import LazyMatrix
+from streampca.sources.source import Source
+
+_READ_ONCE = (
+    "fit_transform reads X twice, and an iterator can be read only once. Call fit, and then "
+    "transform with a new iterator."
+)
 
 
 class Transforms(Results, TransformerMixin):
@@ -34,11 +40,11 @@ class Transforms(Results, TransformerMixin):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, and then read the rows again for their scores."""
         if isinstance(X, Iterator):
-            raise InputError(
-                "fit_transform reads X twice, and an iterator can be read only once. Call fit, "
-                "and then transform with a new iterator."
-            )
-        return self.fit(X, sample_weight=sample_weight).transform(X)
+            raise InputError(_READ_ONCE)
+        scores = self.fit(X, sample_weight=sample_weight).transform(X)
+        if is_batches(X) and not len(scores):
+            raise InputError(_READ_ONCE)
+        return scores
 
     def inverse_transform(self, Z: Any) -> Any:
         """The rows, of shape (m, n), that some scores stand for."""
@@ -88,20 +94,21 @@ class Transforms(Results, TransformerMixin):
 
     def _apply(self, name: str, X: Any) -> Any:
         if is_batches(X):
-            return np.concatenate(list(self._each_batch(name, X)))
+            return np.concatenate([results for _, results in self._each_batch(name, X)])
         projection = self._projection(name, X)
         if isinstance(projection.feed.source.first.matrix, LazyMatrix):
             return projection.lazy()
         return projection.collect(Run(self._resources))
 
-    def _each_batch(self, name: str, X: Any, dtype: Any = None) -> Iterator[Array]:
-        """The results of each batch, and of no rows if there is no batch."""
+    def _each_batch(self, name: str, X: Any, dtype: Any = None) -> Iterator[tuple[Source, Array]]:
+        """Each batch with its results; one of no rows if there is no batch."""
         model, batches = self._model, batches_of(X)
         no_rows = np.empty((0, model.count if name == "data" else len(model.mean)))
         for batch, naming in chain([next(batches, (no_rows, nullcontext()))], batches):
             with naming:
-                results = self._projection(name, batch, dtype).collect(Run(self._resources))
-            yield results
+                projection = self._projection(name, batch, dtype)
+                results = projection.collect(Run(self._resources))
+            yield projection.feed.source, results
 
     def _export(self, name: str, X: Any, out: Any, dtype: Any, overwrite: bool) -> dict[str, Any]:
         run, target = Run(self._resources), Target(Location.of(out), overwrite, self._fitted.files)
