@@ -21,7 +21,7 @@ from streampca.moments.summary import Gaps, Moments
 from streampca.publish import Target, publishing
 from streampca.recipe import Recipe
 from streampca.settings import Settings
-from streampca.sources.files import format_of
+from streampca.sources.formats import HDF5, format_of
 from streampca.sources.input import Habit
 from streampca.sources.labels import Coordinate, Features
 from streampca.state import State
@@ -86,7 +86,7 @@ def load_ledger(location: Location) -> Ledger:
 
 def is_model(location: Location) -> bool:
     with reading(location):
-        if format_of(location) != "hdf5":
+        if format_of(location) is not HDF5:
             return False
         with open_file(location) as file:
             return _is_ours(file)

@@ -5,7 +5,23 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_CREDENTIALS = re.compile(
+    r"""(?x)
+    (?P<scheme> \b[\w+.-]{1,32}:// )
+    (?P<user>
+        # A colon that no port follows begins a password, which may hold any character.
+        (?: [^/?:@\[\s]* : (?! \d+(?:[/?:,'")\s]|$) | [:\s] ) [^@\n]* (?=@) )?
+        (?: (?!:\s) [^/?\n] )* @
+    )"""
+)
+# These put a container's name where others put a user's.
+_CONTAINER = re.compile(r"(abfss?|wasbs?|az|oci)://[\w$.-]+@")
+# A query may hold spaces and quotes, so it is taken to run to the end of the line.
+# Off the web, a question mark that no `name=` follows is a wildcard.
+_QUERY = re.compile(
+    r"""(?ix)
+    (?P<url> https?:// (?:(?!:\s)[^?\n])* | :// (?:(?!:\s).)*? (?=\?[\w.%&-]+=) ) \? .*"""
+)
 
 
 class StreamPCAError(Exception):
@@ -69,7 +85,13 @@ def require(module: str, purpose: str) -> ModuleType:
 
 def redact(text: str) -> str:
     """Remove the user, password and query of each URL in a text."""
-    return _SECRETS.sub("", text) if "://" in text else text
+    return _QUERY.sub(r"\g<url>", without_credentials(text)) if "://" in text else text
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub(
+        lambda found: found[0] if _CONTAINER.fullmatch(found[0]) else found["scheme"], text
+    )
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:

@@ -31,7 +31,7 @@ def model():
 
 def test_the_documented_layout(model):
     with h5py.File(model) as file:
-        assert (file.attrs["format"], file.attrs["format_version"]) == ("streampca", 1)
+        assert (file.attrs["format"], file.attrs["format_version"]) == ("streampca", 2)
         assert file.attrs["model_id"] == load(model).summary_["model_id"]
         shapes = [file[name].shape for name in ("mean", "scale", "used", "components")]
         assert shapes == [(6,), (6,), (6,), (3, 6)]
@@ -71,7 +71,7 @@ def test_transform_does_not_load_the_sums(cli, model, monkeypatch):
 
 def test_a_newer_format(cli, model):
     with h5py.File(model, "a") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = archive.FORMAT_VERSION + 1
     assert "Upgrade streampca" in cli.error("info", model)
 
 

@@ -151,3 +151,17 @@ def test_a_signed_url_leaks_nothing(s3, cli):
     assert "Signature" in signed
     assert "Signature" not in repr(outcomes)
     assert b"Signature" not in Path("m.h5").read_bytes() + Path("s.h5").read_bytes()
+
+
+@pytest.mark.parametrize("way", ["t", "t/*", "t/*/*", "t/**/*"])
+def test_a_folder_is_listed_whole(s3, cli, way):
+    parts = {"day=1/000000_0": X[:1000], "day=2/p.parquet": X[1000:], "_temporary/p.parquet": X}
+    for name, rows in parts.items():
+        s3.pipe(f"bucket/t/{name}", pd.DataFrame(rows, columns=list("abcdef")).to_parquet())
+    for marker in ("", "_SUCCESS", "day=1_$folder$", "day=2/"):
+        s3.call_s3("put_object", Bucket="bucket", Key=f"t/{marker}")
+    url = f"s3://bucket/{way}"
+    assert_exact(StreamingPCA(3).fit(open_source(url, storage_options=s3.options)), X)
+    assert cli.json("info", url, "--storage-options", json.dumps(s3.options))["files"] == 2
+    for marker in ("", "day=2/"):
+        s3.call_s3("delete_object", Bucket="bucket", Key=f"t/{marker}")

@@ -13,7 +13,7 @@ from streampca.engine.fitted import Fitted, merged
 from streampca.engine.journal import Journal
 from streampca.engine.run import Run
 from streampca.errors import BudgetError, ModelError, OutputError, SettingsError
-from streampca.locations import Location, expand
+from streampca.locations import Location
 from streampca.publish import Target, locked
 from streampca.recipe import disagreement
 from streampca.settings import Rank, Settings
@@ -174,8 +174,7 @@ def _model_and_new_files(job: Job, files: list[Location]) -> tuple[Fitted, Sourc
 
 
 def merge(job: Job, patterns: Sequence[str], partial: bool, overwrite: bool) -> Summary:
-    options = job.reading.storage_options
-    files = [file for pattern in patterns for file in expand(pattern, options, job.model)]
+    files = find_files(patterns, job.reading, unless_named=job.model)
     target = Target(job.model, overwrite, files)
     target.check()
     if len({file.identity for file in files}) < len(files):

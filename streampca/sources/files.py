@@ -1,148 +1,163 @@
-"""Finding files, telling their formats by their content, and opening them."""
+"""Finding the files that an input names, and opening them."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from streampca.containers.base import Node
-from streampca.containers.hdf5 import open_hdf5
-from streampca.containers.netcdf3 import open_netcdf3
-from streampca.containers.raw import open_npy
 from streampca.errors import InputError
-from streampca.locations import Location, expand, retrying
+from streampca.locations import Location, retrying
 from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import convention_of, read_tree
-from streampca.sources.conventions.plain import leaves, plain_input, summary
+from streampca.sources.conventions.plain import leaves, summary
+from streampca.sources.formats import format_of, sniffed, suggested_by
 from streampca.sources.input import Input, Origin, Reading, stamp_of
+from streampca.sources.listing import Listing, has_wildcards, leads_back
 
-_HDF5 = b"\x89HDF\r\n\x1a\n"
-_SIGNATURES = {
-    _HDF5: "hdf5",
-    b"\x93NUMPY": "npy",
-    b"PAR1": "parquet",
-    b"CDF\x01": "netcdf3",
-    b"CDF\x02": "netcdf3",
-    b"CDF\x05": "netcdf3",
-    b"PK\x03\x04": "zip",
-}
-_FORMAT_NAMES = {
-    "hdf5": "HDF5",
-    "npy": "NumPy array",
-    "parquet": "Parquet",
-    "netcdf3": "NetCDF 3",
-    "zarr": "Zarr",
-    "zip": "zipped Zarr",
-}
-_TO_PARQUET = "pandas.{}.to_parquet('data.parquet')"
-# What other files are, and the line that brings each in. IN stands for the file.
-_FOREIGN = {
-    (".csv", ".txt", ".csv.gz"): ("a text table", _TO_PARQUET.format("read_csv(IN)")),
-    (".tsv", ".tsv.gz"): ("a text table", _TO_PARQUET.format("read_table(IN)")),
-    (".xlsx", ".xls", ".ods"): ("a spreadsheet", _TO_PARQUET.format("read_excel(IN)")),
-    (".json",): ("JSON", _TO_PARQUET.format("read_json(IN)")),
-    (".jsonl", ".ndjson"): ("JSON lines", _TO_PARQUET.format("read_json(IN, lines=True)")),
-    (".feather", ".arrow"): ("an Arrow file", _TO_PARQUET.format("read_feather(IN)")),
-    (".mat",): ("a MATLAB file from before 7.3", "save('data.mat', 'X', '-v7.3') in MATLAB"),
-    (".mtx", ".mtx.gz"): ("Matrix Market", "anndata.io.read_mtx(IN).write_h5ad('data.h5ad')"),
-    (".grib", ".grb", ".grib2"): ("GRIB", "xarray.open_dataset(IN).to_netcdf('data.nc')"),
-    (".tif", ".tiff"): ("a TIFF image", "numpy.save('data.npy', tifffile.imread(IN))"),
-    (".hdf", ".h4"): ("HDF4", "h4toh5 IN data.h5"),
-    (".rds", ".rdata", ".rda"): ("an R file", "arrow::write_parquet(frame, 'data.parquet') in R"),
-    (".npz",): ("a NumPy archive", "numpy.save('data.npy', numpy.load(IN)['arr_0'])"),
-    (".pkl", ".pickle", ".joblib", ".pt"): ("a pickle", "numpy.save('data.npy', the_array)"),
-    (".gz", ".bz2", ".xz", ".zst", ".tar"): ("a compressed archive", "its own tool, to unpack it"),
-}
+# In a table's folder, these are notes, unfinished files and backups, whatever they hold.
+_NOT_PARTS = re.compile(
+    r"(?i).*(~|\.(md|txt|json|ya?ml|xml|html|log|py|sql|tmp|temp|part|partial|inprogress|bak|old))"
+)
+# Rows that streampca cannot read, which must not go missing from a table in silence. The last
+# is a numbered part, as in 000001_0.
+_OTHER_ROWS = re.compile(
+    r"(?i).*\.(csv|tsv|jsonl|ndjson|orc|avro|arrow|feather)(\.\w+)?|[^.]*\d[^.]*"
+)
 
 
 def find_files(
     patterns: Any, reading: Reading, unless_named: Location | None = None
 ) -> list[Location]:
-    """The files that some paths, globs and URLs name. A folder of Parquet files is its files."""
-    several = patterns if isinstance(patterns, list | tuple) else [patterns]
-    options = reading.storage_options
-    matches = [match for pattern in several for match in expand(pattern, options, unless_named)]
-    return [file for match in matches for file in retrying(match, partial(_members, match))]
+    """The files that some paths, globs and URLs name. A folder of Parquet files is its files.
 
-
-def _members(location: Location) -> list[Location]:
-    if not location.is_folder() or _is_zarr(location):
-        return [location]
-    files = [
-        replace(file, within=location)
-        for file in location.files()
-        if file.suffix in (".parquet", ".parq", ".pq")
-        # Writers keep unfinished and bookkeeping files under such names.
-        and not any(part[:1] in "._" for part in file.path[len(location.path) + 1 :].split("/"))
-    ]
-    if not files:
-        raise InputError(
-            f"{location}: this folder is not a Zarr store and holds no Parquet files. "
-            f"To read the files in it, give a pattern such as '{location / '*.h5'}'."
-        )
+    Globs and folders pass over `unless_named`.
+    """
+    files = []
+    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+        location = Location.of(pattern, reading.storage_options)
+        files += _each_once(_files_of(location, unless_named))
     return files
 
 
-def _is_zarr(folder: Location) -> bool:
-    if folder.is_remote and folder.suffix == ".zarr":
-        return True
-    return any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
-
-
-def format_of(location: Location) -> str:
-    if location.is_folder():
-        return "zarr"
-    name = os.path.basename(location.shown).lower()
-    with location.open() as file:
-        start = file.read(8)
-        found = next((kind for sign, kind in _SIGNATURES.items() if start.startswith(sign)), None)
-        if found and not name.endswith((".xlsx", ".ods", ".npz", ".pt")):
-            return found
-        # HDF5's signature may follow a user block, whose size is a power of two from 512.
-        size, offset = file.seek(0, os.SEEK_END), 512
-        while offset < size:
-            file.seek(offset)
-            if file.read(8) == _HDF5:
-                return "hdf5"
-            offset *= 2
-    raise InputError(f"{location}: {_foreign(name, size).replace('IN', repr(str(location)))}")
-
-
-def _foreign(name: str, size: int) -> str:
-    if not size:
-        return "the file is empty. Copy or write it again."
-    for suffixes, (kind, line) in _FOREIGN.items():
-        if name.endswith(suffixes):
-            return f"this is {kind}, which streampca does not read. Convert it with: {line}"
-    return (
-        "this is not HDF5, Zarr, NetCDF, Parquet or .npy. If it should be, it is damaged; "
-        "if not, load it and convert it with: numpy.save('data.npy', the_array)"
+def _files_of(location: Location, unless_named: Location | None) -> list[Location]:
+    listing = Listing()
+    if has_wildcards(location) and not retrying(location, location.exists):
+        if files := list(_matching(location, listing, unless_named)):
+            return files
+        raise InputError(f"{location}: no file matches this pattern. Check the folder and name.")
+    if location.is_remote:  # Asked once, since each answer is a round trip.
+        location = replace(location, listed_as_folder=retrying(location, location.is_folder))
+    if not location.is_folder() or retrying(location, partial(sniffed, location)):
+        return [location]
+    if files := _table_in(location, listing, unless_named):
+        return files
+    raise InputError(
+        f"{location}: this folder is not a Zarr store and holds no Parquet files. "
+        f"To read the files in it, give a pattern such as '{location / '*.h5'}'."
     )
 
 
-def tree_opener(kind: str) -> Callable[[Location], AbstractContextManager[Node]] | None:
-    """How to open a format that holds a tree of arrays."""
-    if kind in ("zarr", "zip"):
-        from streampca.containers.zarr import open_zarr
+def _matching(
+    pattern: Location, listing: Listing, unless_named: Location | None
+) -> Iterator[Location]:
+    # Such a pattern matches the files of each folder that it matches.
+    takes_all = "**" in pattern.shown and pattern.shown.endswith(("/*", "**"))
+    for match in listing.matches(pattern):
+        if unless_named and match.identity == unless_named.identity:
+            continue
+        if not match.is_folder():
+            if not _is_marker(match, listing):
+                yield match
+        elif retrying(match, partial(sniffed, match)):
+            yield match
+        elif not takes_all:
+            yield from _table_in(match, listing, unless_named)
 
-        return partial(open_zarr, zipped=kind == "zip")
-    return {"hdf5": open_hdf5, "netcdf3": open_netcdf3}.get(kind)
+
+def _is_marker(file: Location, listing: Listing) -> bool:
+    """An empty file with a data file's suffix is no marker: it is not written yet."""
+    with reading_errors(file):
+        return not suggested_by(file.suffix) and listing.is_empty(file)
+
+
+def _table_in(folder: Location, listing: Listing, unless_named: Location | None) -> list[Location]:
+    """The parts of the table that a folder holds, sorted."""
+    listing.fetch_all_below(folder)
+    parts = []
+    for file in sorted(_below(folder, listing, ()), key=lambda one: one.path):
+        if _NOT_PARTS.fullmatch(file.name) or (
+            unless_named and file.identity == unless_named.identity
+        ):
+            continue
+        if not file.is_folder() and _is_marker(file, listing):
+            continue
+        kind = suggested_by(file.suffix) or retrying(file, partial(sniffed, file))
+        if kind and kind.comes_in_parts:
+            parts.append(replace(file, within=folder))
+        elif kind or _OTHER_ROWS.fullmatch(file.name):
+            raise InputError(
+                f"{folder}: a folder is read as one table of Parquet files, and {file} is not one. "
+                "Move it, or give a pattern that chooses the files, such as "
+                f"'{folder / '**' / ('*' + _suffix_to_offer(folder, listing, file))}'."
+            )
+    return parts
+
+
+def _suffix_to_offer(folder: Location, listing: Listing, stranger: Location) -> str:
+    """That of the table's parts, if it has any."""
+    kinds = ((file, suggested_by(file.suffix)) for file in _below(folder, listing, ()))
+    chosen = next((file for file, kind in kinds if kind and kind.comes_in_parts), stranger)
+    return os.path.splitext(chosen.name)[1]
+
+
+def _below(folder: Location, listing: Listing, above: tuple[Location, ...]) -> Iterator[Location]:
+    """The files below a folder, and the folders that are inputs themselves."""
+    for child in listing.children(folder):
+        if not child.is_folder():
+            yield child
+        elif leads_back(child, (*above, folder)):
+            continue
+        elif listing.may_be_store(child) and retrying(child, partial(sniffed, child)):
+            yield child
+        else:
+            yield from _below(child, listing, (*above, folder))
+
+
+def _each_once(files: list[Location]) -> list[Location]:
+    """A file that links also lead to is read once, under its own name."""
+    if len(files) == 1:
+        return files
+    chosen: dict[str, Location] = {}
+    for file in files:
+        other = chosen.setdefault(file.identity, file)
+        if other is not file and _links_in(file) < _links_in(other):
+            chosen[file.identity] = file
+    return [file for file in files if chosen[file.identity] is file]
+
+
+def _links_in(file: Location) -> int:
+    path = Path(file.path)
+    return 0 if file.is_remote else sum(map(os.path.islink, (path, *path.parents)))
 
 
 def arrays_in(location: Location) -> tuple[str, list[dict[str, Any]]]:
     """The name of a file's format, and the key, shape and type of each of its arrays."""
-    with reading_errors(location):
-        kind = format_of(location)
-        if not (open_tree := tree_opener(kind)):
-            return _FORMAT_NAMES[kind], []
-        with open_tree(location) as root:
-            arrays = [
-                {"key": node.key, "shape": node.shape, "description": summary(node)}
-                for node in leaves(root)
-            ]
-            return f"{_FORMAT_NAMES[kind]}, {convention_of(root).name}", arrays
+    return retrying(location, partial(_arrays_in, location))
+
+
+def _arrays_in(location: Location) -> tuple[str, list[dict[str, Any]]]:
+    kind = format_of(location)
+    if not kind.open_tree:
+        return kind.name, []
+    with kind.open_tree(location) as root:
+        arrays = [
+            {"key": node.key, "shape": node.shape, "description": summary(node)}
+            for node in leaves(root)
+        ]
+        return f"{kind.name}, {convention_of(root).name}", arrays
 
 
 def open_file(location: Location, reading: Reading) -> Input:
@@ -153,16 +168,13 @@ def _open_file(location: Location, reading: Reading) -> Input:
     # Stamped first, so that a change from here on cannot go unseen.
     stamp, kind = location.stamp(), format_of(location)
     flushed = False
-    if open_tree := tree_opener(kind):
-        with open_tree(location) as root:
+    if kind.open_tree:
+        with kind.open_tree(location) as root:
             opened, key = read_tree(root, reading)
             flushed = root.is_being_written  # Opening it has then changed its stamp.
-    elif kind == "parquet":
-        from streampca.sources.tables.parquet import open_parquet
-
-        opened, key = open_parquet(location, reading)
     else:
-        opened, key = plain_input(str(location), open_npy(location), reading), ""
+        assert kind.open
+        opened, key = kind.open(location, reading)
     companions = tuple(dict.fromkeys(opened.matrix.companions))
     if companions or flushed:
         stamp = stamp_of(location, companions)
