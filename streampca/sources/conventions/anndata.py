@@ -1,16 +1,18 @@
-"""AnnData in HDF5 and Zarr, from before its encoding tags to now."""
+"""AnnData and MuData in HDF5 and Zarr, from before the encoding tags to now."""
 
+import posixpath
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array
+from streampca.arrays import Array, is_real
 from streampca.containers.base import ALL, Node
 from streampca.errors import require
 from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import plain
+from streampca.sources.conventions.flags import MOST_CATEGORIES, flags_among
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, Label, plain_values
 
@@ -21,33 +23,64 @@ def claims(root: Node) -> bool:
 
 
 def candidates(root: Node) -> list[Node]:
-    if "X" in root and (root["X"].shape or plain.matrix_shape(root["X"])):
+    if _is_matrix(root.get("X")):
         return [root["X"]]
-    holders = (root[name] for name in ("layers", "obsm") if name in root)
-    return [node for holder in holders for node in plain.matrices(holder)]
+    plain.check_seen(root, plain.unreadable_in(root))
+    holders = (root[name] for name in ("layers", "raw/X", "raw.X", "obsm") if name in root)
+    return [node for holder in holders for node in plain.candidates(holder)]
 
 
-def read(root: Node, node: Node, reading: Reading) -> Input:
+def _is_matrix(node: Node | None) -> bool:
+    return node is not None and node.shape != () and plain.is_array(node)
+
+
+def claims_mudata(root: Node) -> bool:
+    tagged = root.attribute("encoding-type") == "MuData"
+    return tagged or ("mod" in root and "obs" in root and "var" in root)
+
+
+def mudata_candidates(root: Node) -> list[Node]:
+    plain.check_seen(root["mod"], plain.unreadable_in(root["mod"]))
+    return [node for modality in root["mod"].children() for node in candidates(modality)]
+
+
+def holder_below(root: Node, node: Node) -> Node | None:
+    """The AnnData that an array belongs to, if that is a group below the root."""
+    key = node.key
+    while key := posixpath.dirname(key):
+        # `raw` has X and var, but shares the obs of the group above.
+        if claims(group := root[key]) and "obs" in group:
+            return group
+    return None
+
+
+def read(holder: Node, node: Node, reading: Reading) -> Input:
     opened = plain.array_input(node, reading)
-    var_key = {"raw/X": "raw/var", "raw.X": "raw.var"}.get(node.key, "var")
-    on_genes = node.key in ("X", "raw/X", "raw.X") or node.key.startswith("layers/")
+    key = node.key.removeprefix(holder.key).lstrip("/")
+    var_key = {"raw/X": "raw/var", "raw.X": "raw.var"}.get(key, "var")
+    on_genes = key in ("X", "raw/X", "raw.X") or key.startswith("layers/")
+    opened = replace(opened, attrs=meaning(key, "uns/log1p" in holder))
     by_cell = plain.sample_axes_of(node, reading, (0,)) == (0,)
-    if not by_cell or not (on_genes or node.key.startswith("obsm/")):
+    if not by_cell or not (on_genes or key.startswith("obsm/")):
         return opened
     features = opened.features
     if on_genes:
-        var = root[var_key]
-        flags = {name: _column(root, var, name, ALL) for name in _flag_names(var)}
-        names = plain_values(_column(root, var, _index_name(var), ALL))
-        features = Features(features.shape, names, flags=flags)
+        var = holder[var_key]
+        columns = {name: _column(holder, var, name, ALL) for name in _possible_flags(var)}
+        names = plain_values(_column(holder, var, _index_name(var), ALL))
+        features = Features(features.shape, names, flags=flags_among(columns))
     return replace(
         opened,
         features=features,
-        attrs={"logged": "log1p"} if node.key == "X" and "uns/log1p" in root else {},
-        labels={"obs_names": _obs_label(root, _index_name(root["obs"]))},
-        lookup=partial(_find_obs, root.reopen),
-        frames=partial(_frames, str(root), root.reopen, var_key),
+        labels={"obs_names": _obs_label(holder, _index_name(holder["obs"]))},
+        lookup=partial(_find_obs, holder.reopen, holder.key),
+        frames=partial(_frames, str(holder), holder.reopen, holder.key, var_key),
     )
+
+
+def meaning(key: str, has_log1p: bool) -> dict[str, str]:
+    """scanpy notes in `uns` that it has taken the logarithm of X."""
+    return {"logged": "log1p"} if key == "X" and has_log1p else {}
 
 
 def _column_names(frame: Node) -> list[str]:
@@ -61,23 +94,27 @@ def _index_name(frame: Node) -> str:
     return frame.attribute("_index") or _column_names(frame)[0]
 
 
-def _flag_names(frame: Node) -> list[str]:
+def _possible_flags(frame: Node) -> list[str]:
+    """The columns of numbers or of a few categories. Other text is slow to read."""
     if frame.shape is not None:
-        return [name for name in _column_names(frame) if frame.dtype[name].kind == "b"]
-    return [
-        column.key.rpartition("/")[2]
-        for column in frame.children()
-        if (column.shape is not None and column.dtype.kind == "b")
-        or column.attribute("encoding-type") == "nullable-boolean"
-    ]
+        return [name for name in _column_names(frame) if is_real(frame.dtype[name])]
+    return [posixpath.basename(one.key) for one in frame.children() if _may_be_flag(one)]
 
 
-def _column(root: Node, frame: Node, name: str, rows: slice) -> Array:
+def _may_be_flag(column: Node) -> bool:
+    if column.shape is not None:
+        return len(column.shape) == 1 and is_real(column.dtype)
+    if categories := column.get("categories"):
+        return plain.size(categories.get("values") or categories) <= MOST_CATEGORIES
+    return column.attribute("encoding-type") in ("nullable-boolean", "nullable-integer")
+
+
+def _column(holder: Node, frame: Node, name: str, rows: slice) -> Array:
     """A column's values, with categories spelled out and nulls as NaN, False or ""."""
     column = frame.get(name)
     if column is None or column.shape is not None:
         values = frame.read(rows)[name] if column is None else column.read(rows)
-        categories = frame.get(f"__categories/{name}") or root.get(f"uns/{name}_categories")
+        categories = frame.get(f"__categories/{name}") or holder.get(f"uns/{name}_categories")
         categories = categories if values.dtype.kind in "iu" else None
     elif "codes" in column:
         values, categories = column["codes"].read(rows), column["categories"]
@@ -91,23 +128,25 @@ def _column(root: Node, frame: Node, name: str, rows: slice) -> Array:
     return np.append(spelled, "" if spelled.dtype == object else np.nan)[values]
 
 
-def _obs_label(root: Node, name: str) -> Label:
-    return plain.stored_label(root, partial(_obs_rows, name))
+def _obs_label(holder: Node, name: str) -> Label:
+    return plain.stored_label(holder, partial(_obs_rows, name))
 
 
-def _obs_rows(name: str, root: Node, rows: slice) -> Array:
-    return _column(root, root["obs"], name, rows)
+def _obs_rows(name: str, holder: Node, rows: slice) -> Array:
+    return _column(holder, holder["obs"], name, rows)
 
 
-def _find_obs(reopen: plain.Reopen, key: str) -> Label | None:
-    name = key.removeprefix("obs/")
+def _find_obs(reopen: plain.Reopen, holder_key: str, key: str) -> Label | None:
+    name = key.removeprefix(f"{holder_key}/").removeprefix("obs/")
     with reopen() as root:
-        return _obs_label(root, name) if name in _column_names(root["obs"]) else None
+        holder = root[holder_key]
+        return _obs_label(holder, name) if name in _column_names(holder["obs"]) else None
 
 
-def _frames(place: str, reopen: plain.Reopen, var_key: str) -> tuple[Any, Any]:
+def _frames(place: str, reopen: plain.Reopen, holder_key: str, var_key: str) -> tuple[Any, Any]:
     with reading_errors(place), reopen() as root:
-        return _frame(root, root["obs"]), _frame(root, root[var_key])
+        holder = root[holder_key]
+        return _frame(holder, holder["obs"]), _frame(holder, holder[var_key])
 
 
 def _vet(node: Node) -> None:
@@ -118,10 +157,10 @@ def _vet(node: Node) -> None:
         _vet(child)
 
 
-def _frame(root: Node, frame: Any) -> Any:
+def _frame(holder: Node, frame: Any) -> Any:
     if frame.shape is None:
         _vet(frame)
         return require("anndata.io", "Copying obs and var").read_elem(frame.handle)
     index, *names = _column_names(frame)
-    columns = {name: plain_values(_column(root, frame, name, ALL)) for name in (index, *names)}
+    columns = {name: plain_values(_column(holder, frame, name, ALL)) for name in (index, *names)}
     return require("pandas", "Copying obs and var").DataFrame(columns).set_index(index)

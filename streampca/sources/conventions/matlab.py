@@ -22,8 +22,18 @@ def _is_numeric(node: Node) -> bool:
 
 def candidates(root: Node) -> list[Node]:
     """MATLAB gives scalars and vectors two dimensions too, but they are not matrices."""
-    found = [node for node in plain.matrices(root) if node.key[:1] != "#" and _is_numeric(node)]
-    return [node for node in found if not node.shape or sum(size != 1 for size in node.shape) > 1]
+    arrays = [node for node in plain.candidates(root) if _is_numeric(node)]
+    found = [node for node in arrays if node.key[:1] != "#" and _is_matrix(node)]
+    if len(found) != 1:
+        return found
+    # What cell arrays and tables hold lies under `#refs#`, and may be the data too.
+    held = (node for node in arrays if node.key.startswith("#refs#"))
+    return found + [node for node in held if plain.size(node) > plain.size(found[0])]
+
+
+def _is_matrix(node: Node) -> bool:
+    shape = node.shape or plain.matrix_shape(node) or ()
+    return sum(size != 1 for size in shape) > 1
 
 
 def read(root: Node, node: Node, reading: Reading) -> Input:

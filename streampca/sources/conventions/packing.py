@@ -1,12 +1,15 @@
 """CF packing and masks, decoded as netCDF4-python decodes them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from math import ceil, floor, inf, isfinite
 from typing import Any
 
 import numpy as np
 
 from streampca.arrays import Array, is_real
 from streampca.containers.base import Node
+from streampca.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Packing:
 
 def packing_of(node: Node) -> Packing | None:
     """None where the stored numbers are the values."""
+    if not is_real(node.dtype):
+        return None
     signed = node.dtype.newbyteorder("=")
     unsigned = signed.kind == "i" and str(node.attribute("_Unsigned")).lower() == "true"
     dtype = np.dtype(f"u{signed.itemsize}") if unsigned else signed
@@ -53,19 +58,45 @@ def packing_of(node: Node) -> Packing | None:
     missing = [
         value for value in stored(fill) + stored(node.attribute("missing_value")) if value == value
     ]
-    bounds = stored(node.attribute("valid_range"), exactly=True)
+    factors = [number(node.attribute(name), node, name) for name in ("scale_factor", "add_offset")]
+    limits = node.attribute("valid_range")
+    if np.size(limits) != 2:
+        limits = [node.attribute("valid_min"), node.attribute("valid_max")]
+    bounds = _packed_limits(limits, dtype, *factors) or stored(node.attribute("valid_range"), True)
     if len(bounds) != 2:
-        limits = (stored(node.attribute(name), exactly=True) for name in ("valid_min", "valid_max"))
-        bounds = [next(iter(limit), None) for limit in limits]
-    factors = [_number(node.attribute(name)) for name in ("scale_factor", "add_offset")]
+        ends = (stored(node.attribute(name), exactly=True) for name in ("valid_min", "valid_max"))
+        bounds = [next(iter(end), None) for end in ends]
     if unsigned or missing or any(value is not None for value in bounds + factors):
         return Packing(dtype, tuple(set(missing)), bounds[0], bounds[1], factors[0], factors[1])
     return None
 
 
-def _number(value: Any) -> Any:
-    # As a NumPy scalar, so that its type takes part in choosing the result's.
-    return np.asarray(value)[()] if isinstance(value, int | float | np.number) else None
+def number(value: Any, place: object, name: str) -> Any:
+    """A factor as a NumPy scalar, so that its type takes part in choosing the result's."""
+    if value is None:
+        return None
+    given = np.ravel(value)
+    with suppress(ValueError, TypeError):
+        given = given if is_real(given.dtype) else given.astype(float)
+        if len(np.unique(given)) == 1:
+            return given[0]
+    raise InputError(f"{place}: its {name} is not one number. Unpack it, and write it again.")
+
+
+def _packed_limits(limits: Any, dtype: np.dtype, scale: Any, offset: Any) -> list[Any]:
+    """Floats that limit packed whole numbers are in unpacked units, as in old reanalyses.
+
+    Gives them as stored numbers; or nothing, if they are not such limits.
+    """
+    given = [limit for limit in limits if limit is not None]
+    floats = given and all(isinstance(one, float | np.floating) and isfinite(one) for one in given)
+    if not floats or dtype.kind not in "iu" or (scale is None and offset is None) or scale == 0:
+        return []
+    ends = (-inf if limits[0] is None else limits[0], inf if limits[1] is None else limits[1])
+    low, high = sorted((float(end) - float(offset or 0)) / float(scale or 1) for end in ends)
+    # Half a step is allowed, since a value at a limit was rounded when it was packed.
+    low, high = max(low - 0.5, np.iinfo(dtype).min), min(high + 0.5, np.iinfo(dtype).max)
+    return [ceil(low), floor(high)] if low <= high else []
 
 
 def _as_stored(value: Any, dtype: np.dtype, exactly: bool) -> Array:
@@ -81,9 +112,8 @@ def _as_stored(value: Any, dtype: np.dtype, exactly: bool) -> Array:
     return cast if rounds or wraps or (cast == given).all() else np.empty(0, dtype)
 
 
-def unpacked(node: Node, values: Array) -> Array:
+def unpacked(packing: Packing | None, values: Array) -> Array:
     """Coordinates and labels as values. Whole numbers with nothing masked stay whole."""
-    packing = packing_of(node) if is_real(values.dtype) else None
     if packing is None:
         return values
     native = np.array(values, values.dtype.newbyteorder("="), ndmin=1)

@@ -1,7 +1,7 @@
-"""Count matrices that are stored as genes × cells: 10x Genomics and loom."""
+"""10x Genomics' count matrices, which are stored as genes × cells."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from streampca.arrays import Array, Block, as_slice
 from streampca.containers.base import Node, Tally
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
-from streampca.sources.labels import Features, plain_values
+from streampca.sources.labels import plain_values
 from streampca.sources.layout import Bands
 from streampca.sources.matrix import Matrix
 
@@ -17,10 +17,15 @@ _BY_CELL = (1,)
 
 
 def claims(root: Node) -> bool:
-    return bool(candidates(root))
+    return bool(_genomes(root))
 
 
 def candidates(root: Node) -> list[Node]:
+    plain.check_seen(root, plain.unreadable_in(root))
+    return _genomes(root)
+
+
+def _genomes(root: Node) -> list[Node]:
     """One group `matrix`, or in old files a group for each genome."""
     groups = (child for child in root.children() if child.shape is None)
     return [group for group in groups if "barcodes" in group and plain.matrix_shape(group)]
@@ -62,34 +67,3 @@ class _SomeColumns(Matrix):
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         for block in self.whole.blocks(rows, range(self.whole.shape[1]), step, tally):
             yield block[:, self.kept[as_slice(columns)]]
-
-
-def claims_loom(root: Node) -> bool:
-    return "row_attrs" in root and "col_attrs" in root and "matrix" in root
-
-
-def loom_candidates(root: Node) -> list[Node]:
-    return [root["matrix"]]
-
-
-def read_loom(root: Node, node: Node, reading: Reading) -> Input:
-    if node.key != "matrix" and not node.key.startswith("layers/"):
-        return plain.array_input(node, reading)
-    opened = plain.plain_input(str(node), node.stored(), reading, _BY_CELL)
-    if opened.layout.sample_axes != _BY_CELL:
-        return opened
-    genes = root.get("row_attrs/Gene") or root.get("row_attrs/var_names")
-    cells = root.get("col_attrs/CellID") or root.get("col_attrs/obs_names")
-    size = opened.features.shape
-    # loom has no booleans, so a flag is a column of zeros and ones.
-    annotations = (
-        one for one in root["row_attrs"].children() if one.shape == size and one.dtype.kind in "biu"
-    )
-    values = {one.key.rpartition("/")[2]: one.read() for one in annotations}
-    flags = {name: one == 1 for name, one in values.items() if np.isin(one, (0, 1)).all()}
-    names = plain_values(genes.read()) if genes else None
-    return replace(
-        opened,
-        features=Features(opened.features.shape, names, flags=flags),
-        labels={"obs_names": plain.stored_label(cells)} if cells else {},
-    )

@@ -1,0 +1,50 @@
+"""Inputs that are Python objects: arrays, frames, open datasets, xarray and AnnData."""
+
+from collections.abc import Callable
+from typing import Any
+
+from streampca.sources.input import Input, Reading
+from streampca.sources.objects.anndata import open_anndata
+from streampca.sources.objects.arrays import is_instance, open_array
+from streampca.sources.objects.netcdf import open_netcdf4
+from streampca.sources.objects.stores import open_h5py, open_zarr
+from streampca.sources.objects.xarray import open_xarray
+from streampca.sources.tables import frames
+
+__all__ = ["is_instance", "open_object", "opener_of"]
+
+
+def opener_of(data: Any) -> Callable[[Any, Reading], Input] | None:
+    """How to open an object, or None if it is at most something that NumPy can convert."""
+    return next((opener for *kind, opener in _KINDS if is_instance(data, *kind)), None)
+
+
+def open_object(data: Any, reading: Reading) -> Input:
+    return (opener_of(data) or open_array)(data, reading)
+
+
+def _open_backed_sparse(matrix: Any, reading: Reading) -> Input:
+    return open_object(matrix.group, reading)
+
+
+def _open_anndata(data: Any, reading: Reading) -> Input:
+    return open_anndata(data, reading, open_object)
+
+
+_KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
+    ("dask.array", "Array", open_array),
+    ("sparse", "SparseArray", open_array),
+    ("numpy.ma", "MaskedArray", open_array),
+    *frames.TABLE_KINDS,
+    ("h5py", "Dataset", open_h5py),
+    ("h5py", "Group", open_h5py),
+    ("zarr", "Array", open_zarr),
+    ("zarr", "Group", open_zarr),
+    ("xarray", "DataArray", open_xarray),
+    ("xarray", "Dataset", open_xarray),
+    ("anndata", "AnnData", _open_anndata),
+    ("anndata.abc", "CSRDataset", _open_backed_sparse),
+    ("anndata.abc", "CSCDataset", _open_backed_sparse),
+    ("netCDF4", "Variable", open_netcdf4),
+    ("netCDF4", "Dataset", open_netcdf4),
+]
