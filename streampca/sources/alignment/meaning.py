@@ -24,7 +24,7 @@ def meaning_of(one: Input, vouched_for: bool = False) -> dict[str, str]:
 def check_meaning(
     found: Mapping[str, Any], wanted: Mapping[str, Any], sides: Sides, can_name: bool = True
 ) -> None:
-    """Refuse what both sides state, and state differently. `can_name` is for calls that take a key."""
+    """Refuse what both sides state, and state differently. `can_name`: the call takes a key."""
 
     def differ(name: str) -> bool:
         return name in found and name in wanted and found[name].lower() != wanted[name].lower()
