@@ -129,7 +129,9 @@ def test_very_wide():
 def test_absent_chunk_is_reported():
     zarr.create_array("x.zarr", data=B + 10, chunks=(2, 3))
     os.remove("x.zarr/c/1/0")
-    assert fit("x.zarr").summary_["absent_chunks"] == 1
+    with pytest.raises(ValueError, match="never written, in rows 2 to 3"):
+        fit("x.zarr")
+    assert open_source("x.zarr", unwritten="fill").first.absent_chunks == 1
 
 
 def test_sparse_scaled_in_one_pass():

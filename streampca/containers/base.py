@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from streampca.arrays import MIB, Array, Box, copy_into
+from streampca.arrays import MIB, Array, Box, box_shape, copy_into
+from streampca.containers.written import Written, chunk_grid
 from streampca.errors import size_text
 from streampca.locations import Location
 
@@ -35,6 +37,8 @@ class StoredArray(ABC):
     dtype: np.dtype
     #: The unit that is decoded whole: all ones where any single value can be read.
     chunks: tuple[int, ...]
+    #: Which chunks are there, if some were never written.
+    written: Written | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         size = prod(self.chunks) * self.dtype.itemsize
@@ -73,7 +77,11 @@ class Reversed(StoredArray):
 
     @classmethod
     def of(cls, stored: StoredArray) -> "Reversed":
-        return cls(stored.shape[::-1], stored.dtype, stored.chunks[::-1], stored)
+        shape, written = stored.shape[::-1], stored.written
+        if written:
+            places, chunks = written.places()[:, ::-1], written.chunks[::-1]
+            written = Written.of(shape, chunks, places, written.fill, written.omits_fill)
+        return cls(shape, stored.dtype, stored.chunks[::-1], stored, written=written)
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
@@ -83,6 +91,40 @@ class Reversed(StoredArray):
     @property
     def companions(self) -> tuple[str, ...]:
         return self.stored.companions
+
+
+@dataclass(frozen=True, eq=False)
+class Padded(StoredArray):
+    """An array that reads as a fill value past the end of what is stored."""
+
+    stored: StoredArray
+    fill: Any
+
+    @classmethod
+    def of(cls, stored: StoredArray, shape: tuple[int, ...], fill: Any) -> "Padded":
+        if lacking := stored.written:
+            chunks, places = lacking.chunks, lacking.places()
+        else:
+            chunks = stored.chunks
+            places = np.argwhere(np.ones(chunk_grid(stored.shape, chunks), bool))
+        written = Written.of(shape, chunks, places, lacking.fill if lacking else fill)
+        return cls(shape, stored.dtype, stored.chunks, stored, fill, written=written)
+
+    @contextmanager
+    def open(self, tally: Tally) -> Iterator[Reader]:
+        with self.stored.open(tally) as read:
+            yield partial(read_padded, read, self.stored.shape, self.fill)
+
+
+def read_padded(read: Reader, shape: tuple[int, ...], fill: Any, box: Box, out: Array) -> None:
+    inside = tuple(
+        slice(min(side.start, size), min(side.stop, size))
+        for side, size in zip(box, shape, strict=True)
+    )
+    if inside != box:
+        out[...] = fill
+    if (part := out[tuple(map(slice, box_shape(inside)))]).size:
+        read(inside, part)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streampca.arrays import MIB, Array, Box, aligned_empty, ceil_div, copy_into, steps
-from streampca.containers.base import Tally
 
 #: A range of chunk numbers for each axis.
 Tile: TypeAlias = tuple[range, ...]
@@ -29,7 +28,6 @@ class ChunkReader:
     dtype: np.dtype
     fill: Any
     fetch: Fetch
-    tally: Tally
     #: The axes of a chunk as they are stored, slowest first.
     order: tuple[int, ...] | None = None
     _buffer: Array | None = None
@@ -40,9 +38,9 @@ class ChunkReader:
             copies = list(product(*(_runs(*side) for side in sides)))
             whole = out[tuple(run.target for run in copies[0])]
             if self._can_decode_into(whole, tile):
-                self._decode(box, tile, whole.reshape(prod(map(len, tile)), -1))
+                self._decode(tile, whole.reshape(prod(map(len, tile)), -1))
                 continue
-            stack = self._decode(box, tile, self._scratch(tile))
+            stack = self._decode(tile, self._scratch(tile))
             for runs in copies:
                 _place(stack, runs, out)
 
@@ -70,24 +68,15 @@ class ChunkReader:
             self._buffer = aligned_empty((count, prod(self.chunks)), self.dtype)
         return self._buffer[:count]
 
-    def _decode(self, box: Box, tile: Tile, rows: Array) -> Array:
+    def _decode(self, tile: Tile, rows: Array) -> Array:
         """The tile's chunks, as an array whose axes are the tile's and then the chunk's."""
         grid = tuple(map(len, tile))
         if absent := self.fetch(tile, rows.view(np.uint8)):
             rows[absent] = self.fill
-            self._count(absent, box, tile)
         if self.order is None:
             return rows.reshape(grid + self.chunks)
         stored = rows.reshape(grid + tuple(self.chunks[axis] for axis in self.order))
         return stored.transpose(*range(len(grid)), *(len(grid) + np.argsort(self.order)))
-
-    def _count(self, absent: list[int], box: Box, tile: Tile) -> None:
-        # A chunk that two boxes share belongs to the one that holds its first corner.
-        inside = np.ones(len(absent), bool)
-        places = np.unravel_index(absent, tuple(map(len, tile)))
-        for place, numbers, size, side in zip(places, tile, self.chunks, box, strict=True):
-            inside &= (place + numbers.start) * size >= side.start
-        self.tally.absent_chunks += int(inside.sum())
 
 
 @dataclass(frozen=True)

@@ -1,124 +1,116 @@
 """The HDF5 container: h5py for the tree and the metadata."""
 
-import errno
+import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from streampca.arrays import MIB, Array, Box, as_slice, box_shape
+from streampca.arrays import Array, Box, as_slice, box_shape
 from streampca.containers.base import (
     ALL,
     Node,
-    Sliceable,
+    Padded,
     StoredArray,
     netcdf_default_fill,
     plain_attribute,
+    read_padded,
 )
 from streampca.containers.bounds import check_loadable
+from streampca.containers.hdf5_arrays import describe
+from streampca.containers.hdf5_companions import sources_of
+from streampca.containers.hdf5_files import (
+    create_file,
+    has_bit_fields,
+    is_open_for_writing,
+    open_file,
+    read_box,
+)
 from streampca.containers.hdf5_filters import Vetting, load_filters
+from streampca.containers.hdf5_records import netcdf_shape
 from streampca.locations import Location
 
-# What cluster file systems answer when they have no locks; 524 is Linux's own ENOTSUPP.
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+__all__ = ["HDF5Node", "create_file", "node_of", "open_file", "open_hdf5"]
 
-
-@contextmanager
-def open_file(location: Location) -> Iterator[h5py.File]:
-    """Open for reading, and close for certain: a remote handle left to the collector can hang."""
-    with ExitStack() as stack:
-        if location.is_remote:
-            remote = location.filesystem.open(
-                location.path, block_size=MIB, cache_type="blockcache"
-            )
-            file = h5py.File(stack.enter_context(remote), "r")
-        else:
-            file = _open_local(location.path)
-        stack.enter_context(file)
-        if file.mode != "r":  # This process has it open for writing too.
-            _flush(file)
-        yield file
-
-
-def _flush(file: h5py.File) -> None:
-    # Flushing the file alone leaves out the chunks that another handle's datasets have cached.
-    for dataset in h5py.h5f.get_obj_ids(file.id, h5py.h5f.OBJ_DATASET):
-        dataset.flush()
-    file.flush()
-
-
-def _open_local(path: str) -> h5py.File:
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        if error.errno in _NO_LOCKS or "locking flag" in str(error):
-            return h5py.File(path, "r", locking=False)
-        raise
-
-
-@contextmanager
-def create_file(path: str, mode: str = "w") -> Iterator[h5py.File]:
-    """A new file in a format that any HDF5 since 1.8 reads; with "r+", one to be filled in."""
-    with open(path, f"{mode[0]}+b", buffering=0) as raw:
-        guarded = _GuardedFile(raw)
-        with h5py.File(guarded, mode, libver=("v108", "v108")) as file:
-            yield file
-        guarded.check()
-
-
-class _GuardedFile:
-    """Keeps a failed write from HDF5, which cannot close such a file and may crash at exit."""
-
-    def __init__(self, raw: Any) -> None:
-        self._raw = raw
-        self._error: OSError | None = None
-
-    def write(self, data: Any) -> None:
-        rest = memoryview(data).cast("B")
-        try:
-            while rest and not self._error:
-                rest = rest[self._raw.write(rest) :]
-        except OSError as error:
-            self._error = error
-
-    def truncate(self, size: int) -> None:
-        try:
-            self._raw.truncate(size)
-        except OSError as error:
-            self._error = self._error or error
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._raw, name)
+# HDF5's own limit on the links that one name may lead through.
+_MOST_LINKS = 16
 
 
 @contextmanager
 def open_hdf5(location: Location) -> Iterator[Node]:
-    with open_file(location) as file:
-        root = HDF5Node(location, "", file)
-        root.is_being_written = file.mode != "r"
+    with ExitStack() as stack:
+        file = stack.enter_context(open_file(location))
+        root = HDF5Node(location, "", file, _Home(location, stack))
+        root.is_being_written = is_open_for_writing(file)
         yield root
 
 
 def node_of(item: h5py.HLObject) -> Node:
     """The root of a file that the user has open, and that no path leads to."""
-    return HDF5Node(Location("", "the open HDF5 file"), "", item.file)
+    location = Location("", "the open HDF5 file")
+    return HDF5Node(location, "", item.file, _Home(location, ExitStack()))
+
+
+@dataclass(frozen=True)
+class _Home:
+    """The file that holds a node: the root's, unless a link at a URL has led to another."""
+
+    location: Location
+    #: Closes the files that links have led to.
+    stack: ExitStack
+    dimension_lengths: dict[Any, int] = field(default_factory=dict)
+
+
+def _follow(group: Any, key: str, home: _Home, links: int = 0) -> tuple[Any, _Home]:
+    """A member of a file that is read through a file object, or None.
+
+    There, HDF5 would take the same file object for the target of any external link.
+    """
+    member = group.file if key.startswith("/") else group
+    for name in filter(None, key.split("/")):
+        if not isinstance(member, h5py.Group) or links > _MOST_LINKS:
+            return None, home
+        link = member.get(name, getlink=True)
+        if isinstance(link, h5py.ExternalLink):
+            if not home.location.path:
+                return None, home
+            home = replace(home, location=_beside(home.location, link.filename))
+            try:
+                member = home.stack.enter_context(open_file(home.location))
+            except FileNotFoundError:
+                return None, home
+        if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
+            member, home = _follow(member, link.path, home, links + 1)
+        else:
+            member = member.get(name)
+    return member, home
+
+
+def _beside(url: Location, name: str) -> Location:
+    """Where a link leads. A path on the writer's machine can only mean a file in this folder."""
+    name = posixpath.basename(name) if posixpath.isabs(name) else name
+    scheme, _, path = url.path.partition("?")[0].rpartition("://")
+    host, _, path = path.partition("/")
+    target = posixpath.normpath(posixpath.join("/", posixpath.dirname(path), name))
+    return Location.of(f"{scheme}://{host}{target}", url.storage_options)
 
 
 class HDF5Node(Node):
-    def __init__(self, location: Location, key: str, handle: Any, above: tuple = ()) -> None:
+    def __init__(
+        self, location: Location, key: str, handle: Any, home: _Home, above: tuple = ()
+    ) -> None:
         self.location, self.key, self.handle, self.above = location, key, handle, (*above, handle)
-        self.shape = None
+        self.shape, self._home = None, home
         self._id = h5py.h5o.open(handle.id, b"/") if isinstance(handle, h5py.File) else handle.id
         self._members: dict[str, Node | None] = {}
         if isinstance(handle, h5py.Dataset):
             self.shape, self.dtype = handle.shape or (), handle.dtype
+            if self._has_attributes:
+                self.shape = netcdf_shape(handle, home.dimension_lengths)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         if not self._has_attribute(name):
@@ -145,22 +137,38 @@ class HDF5Node(Node):
         return bool(h5py.h5a.get_num_attrs(self._id))
 
     def _open(self, key: str) -> Node | None:
-        member = self.handle.get(key) if key in self.handle else None
+        member, home = self._member(key)
         # A link back to a group above would make the tree endless.
         if not isinstance(member, h5py.Group | h5py.Dataset) or member in self.above:
             return None
-        return HDF5Node(self.location, self.child_key(key), member, self.above)
+        return HDF5Node(self.location, self.child_key(key), member, home, self.above)
+
+    def _member(self, key: str) -> tuple[Any, _Home]:
+        if self.location.is_remote or (not self.location.path and self._in_file_object):
+            return _follow(self.handle, key, self._home)
+        try:
+            return self.handle.get(key) if key in self.handle else None, self._home
+        except RuntimeError:  # Links that lead round in a circle.
+            return None, self._home
+
+    @property
+    def _in_file_object(self) -> bool:
+        return self.handle.file.driver == "fileobj"
 
     def names(self) -> list[str]:
         return [] if self.shape is not None else self._names
 
     def unreadable(self) -> dict[str, str]:
-        links = {name: self.handle.get(name, getlink=True) for name in self.names()}
-        return {
-            name: f"it links to {getattr(link, 'filename', '')}:{link.path}, which cannot be opened"
-            for name, link in links.items()
-            if not isinstance(link, h5py.HardLink) and self.handle.get(name) is None
-        }
+        causes = {}
+        for name in self.names():
+            if self.get(name) is None and self._member(name)[0] is None:
+                link = self.handle.get(name, getlink=True)
+                parts = [getattr(link, part, None) for part in ("filename", "path")]
+                target = ":".join(filter(None, parts))
+                causes[name] = (
+                    f"it links to {target}, which cannot be opened" if target else "it is damaged"
+                )
+        return causes
 
     @cached_property
     def _names(self) -> list[str]:
@@ -168,21 +176,38 @@ class HDF5Node(Node):
 
     def read(self, rows: slice = ALL) -> Array:
         dataset = self.handle
-        if not dataset.shape:
+        if not self.shape:
             return dataset[()]
         check_loadable(dataset, rows, dataset.id.get_storage_size, self)
-        span = range(len(dataset))[rows]
-        box = (as_slice(span), *(slice(0, size) for size in dataset.shape[1:]))
-        if load_filters(dataset, self):
-            Vetting(dataset).box(box)
-        return read_box(dataset, box)
+        sources_of(dataset, self._home.location, str(self))
+        span = range(self.shape[0])[rows]
+        box = (as_slice(span), *(slice(0, size) for size in self.shape[1:]))
+        if self.shape == dataset.shape:
+            return self._read_box(box)
+        values = np.empty(box_shape(box), self.dtype)
+        read_padded(self._read_into, dataset.shape, self._padding, box, values)
+        return values
+
+    def _read_box(self, box: Box) -> Array:
+        if load_filters(self.handle, self):
+            Vetting(self.handle).box(box)
+        return read_box(self.handle, box)
+
+    def _read_into(self, box: Box, out: Array) -> None:
+        out[...] = self._read_box(box)
+
+    @property
+    def _padding(self) -> Any:
+        """What NetCDF gives for the records that a variable lacks."""
+        fill = self.attribute("_FillValue", netcdf_default_fill(self.dtype))
+        return self.handle.fillvalue if fill is None else fill
 
     def stored(self) -> StoredArray:
-        from streampca.containers.hdf5_arrays import describe
-
-        if not self.location.path:
-            return Sliceable.of(self.handle)
-        return describe(self.handle, self.location, self.key)
+        home = self._home.location
+        array = describe(self.handle, home, self.handle.name if home.is_remote else self.key)
+        if self.shape and self.shape != array.shape:
+            return Padded.of(array, self.shape, self._padding)
+        return array
 
     @property
     def dims(self) -> tuple[str, ...] | None:
@@ -207,20 +232,3 @@ class HDF5Node(Node):
         # In plain HDF5, a fill value such as 65535 is a value like any other.
         older = self.dims is not None and fill is not None and self.handle.fillvalue == fill
         return fill if older or "_NCProperties" in self.handle.file.attrs else None
-
-
-def read_box(dataset: h5py.Dataset, box: Box) -> Array:
-    if not has_bit_fields(stored := dataset.id.get_type()):
-        return dataset[box]
-    values, space = np.empty(box_shape(box), dataset.dtype), dataset.id.get_space()
-    if values.size:
-        space.select_hyperslab(tuple(side.start for side in box), values.shape)
-        dataset.id.read(h5py.h5s.create_simple(values.shape), space, values, stored)
-    return values
-
-
-def has_bit_fields(kind: Any) -> bool:
-    """PyTables stores booleans so. HDF5 cannot convert them, and their bytes need no converting."""
-    # NumPy's array must have room for the bytes as they are stored, and hold no pointers.
-    fits = not kind.dtype.hasobject and kind.dtype.itemsize == kind.get_size()
-    return fits and kind.detect_class(h5py.h5t.BITFIELD)

@@ -1,13 +1,14 @@
 """Bulk reads of HDF5 datasets.
 
-h5py holds one lock for the whole process. So it only says where the bytes are, and they are read
-and inflated here, on every core. Layouts and filters not known here go through h5py.
+h5py is the reference, but it holds one lock for the whole process. So for the two kinds of layout
+that `_lies_raw` and `_Pipeline.of` allow, it only says where the bytes are, and they are read and
+inflated here, on every core. All else goes through h5py.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from threading import Lock
 from typing import IO, Any
@@ -15,40 +16,66 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from streampca.arrays import Array, Box, as_slice, ceil_div, copy_into
-from streampca.containers import bounds, codecs
+from streampca.arrays import Array, Box, as_slice, copy_into
+from streampca.containers import codecs
 from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
-from streampca.containers.hdf5 import has_bit_fields, open_file, read_box
-from streampca.containers.hdf5_companions import Companions
-from streampca.containers.hdf5_filters import CHECKSUM, COMPRESSORS, SHUFFLE, Vetting, load_filters
+from streampca.containers.hdf5_companions import sources_of
+from streampca.containers.hdf5_files import has_bit_fields, open_file, read_box
+from streampca.containers.hdf5_filters import (
+    CHECKSUM,
+    SHUFFLE,
+    Vetting,
+    compressor_of,
+    filters_of,
+    load_filters,
+)
+from streampca.containers.hdf5_index import (
+    ENTRY_FIELDS,
+    chunk_table,
+    fill_of,
+    has_plain_index,
+    written_in,
+)
 from streampca.containers.raw import RawArray, read_ranges
+from streampca.containers.written import chunk_grid
 from streampca.locations import Location
 
-# The table of a dataset's chunks takes 16 bytes for each.
-_MOST_CHUNKS = 2**21
-_ENTRY_FIELDS = {"offset": "i8", "size": "u4", "mask": "u4"}
+# The table of a dataset's chunks takes 16 bytes for each, and so many tables are kept.
+_MOST_CHUNKS, _KEPT_TABLES = 2**21, 8
 # Below this size, h5py's loop over plain chunks beats a table of them.
 _SMALL_CHUNK = 2**14
-_TABLE_LOCK = Lock()
 
 
 def describe(dataset: h5py.Dataset, location: Location, key: str) -> StoredArray:
-    shape, dtype = dataset.shape, dataset.dtype
+    """A location with no path stands for a file that the user has open."""
+    place, shape, dtype = f"{location}:{key}", dataset.shape, dataset.dtype
     chunks = dataset.chunks or (1,) * len(shape)
-    place = f"{location}:{key}"
-    filters = load_filters(dataset, place)
-    others = () if location.is_remote else tuple(Companions(place).behind(dataset, location.path))
+    load_filters(dataset, place)
+    sources = sources_of(dataset, location, place)
+    written = sources.written or written_in(dataset)
+    reopen: Any = (
+        partial(open_file, location) if location.path else partial(nullcontext, dataset.file)
+    )
+    library = LibraryDataset(
+        shape, dtype, chunks, location, reopen, key, sources.files, written=written
+    )
     # Integers of odd widths and custom floats need HDF5's own conversion.
-    if not others and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True):
-        offset = None if dataset.chunks else dataset.id.get_offset()
-        if offset is not None and dataset.id.get_storage_size() == dataset.nbytes:
-            return RawArray(shape, dtype, chunks, location, offset)
-        if dataset.chunks and (pipeline := _Pipeline.of(filters, dataset)):
-            fill, stamp = dataset.fillvalue, location.stamp()
-            return ChunkedDataset(shape, dtype, chunks, location, key, stamp, pipeline, fill)
-    has_gaps = bool(dataset.chunks) and dataset.id.get_num_chunks() < prod(_grid(dataset))
-    return LibraryDataset(shape, dtype, chunks, location, key, others, bool(filters) or has_gaps)
+    usual_type = dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
+    if not location.path or sources.files or not usual_type:
+        return library
+    if _lies_raw(dataset):
+        return RawArray(shape, dtype, chunks, location, dataset.id.get_offset())
+    if dataset.chunks and (pipeline := _Pipeline.of(dataset)):
+        stamp, fill = location.stamp(), fill_of(dataset)
+        return ChunkedDataset(shape, dtype, chunks, library, stamp, pipeline, fill, written=written)
+    return library
+
+
+def _lies_raw(dataset: h5py.Dataset) -> bool:
+    contiguous = dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
+    allocated = contiguous and dataset.id.get_storage_size() == dataset.nbytes
+    return allocated and not dataset.external and dataset.id.get_offset() is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +83,9 @@ class LibraryDataset(StoredArray):
     """A dataset that h5py reads."""
 
     location: Location
+    reopen: Callable[[], AbstractContextManager[h5py.File]]
     key: str
     others: tuple[str, ...]
-    #: Whether its chunks need a look first, since they are filtered or some are absent.
-    vetted: bool
 
     @property
     def companions(self) -> tuple[str, ...]:
@@ -75,16 +101,17 @@ class LibraryDataset(StoredArray):
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
-        with open_file(self.location) as file:
+        with self.reopen() as file:
             dataset = file[self.key]
-            load_filters(dataset, self.location)
+            vetting = Vetting(dataset) if load_filters(dataset, self.location) else None
             converts = not has_bit_fields(dataset.id.get_type())
-            vetting = Vetting(dataset) if self.vetted else None
 
             def read(box: Box, out: Array) -> None:
                 if vetting:
-                    tally.absent_chunks += vetting.box(box)
+                    vetting.box(box)
                 if out.flags.c_contiguous and converts:
+                    if self.written:  # With no fill value, HDF5 leaves these places as they are.
+                        out[...] = 0
                     dataset.read_direct(out, box)
                 else:
                     copy_into(out, read_box(dataset, box))
@@ -101,32 +128,33 @@ class _Pipeline:
     checked: bool
 
     @classmethod
-    def of(cls, filters: list[int], dataset: h5py.Dataset) -> "_Pipeline | None":
-        itemsize = dataset.dtype.itemsize
-        shuffled, checked = filters[:1] == [SHUFFLE], filters[-1:] == [CHECKSUM]
-        middle = filters[shuffled : len(filters) - checked]
+    def of(cls, dataset: h5py.Dataset) -> "_Pipeline | None":
+        filters = [(number, options) for number, _, options, _ in filters_of(dataset)]
+        itemsize, grid = dataset.dtype.itemsize, chunk_grid(dataset.shape, dataset.chunks)
         small = not filters and prod(dataset.chunks) * itemsize < _SMALL_CHUNK
-        if small or prod(_grid(dataset)) > _MOST_CHUNKS or len(middle) > 1:
+        if small or prod(grid) > _MOST_CHUNKS or not has_plain_index(dataset):
             return None
-        compressor = COMPRESSORS.get(middle[0], "unknown") if middle else None
-        if not codecs.decoder(compressor) or (shuffled and itemsize not in (1, 2, 4, 8)):
+        shuffled = filters[:1] == [(SHUFFLE, (itemsize,))] and itemsize in (1, 2, 4, 8)
+        checked = bool(filters) and filters[-1][0] == CHECKSUM
+        middle = filters[shuffled : len(filters) - checked]
+        compressor = compressor_of(*middle[0]) if middle else None
+        if len(middle) > bool(compressor) or not codecs.decoder(compressor):
             return None
         return cls(shuffled, compressor, checked)
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkedDataset(StoredArray):
-    """A dataset whose chunks are read and decoded outside h5py."""
+    """A dataset whose chunks are read and decoded outside h5py, if its index shows no surprise."""
 
-    location: Location
-    key: str
+    library: LibraryDataset
     stamp: str
     pipeline: _Pipeline
     fill: Any
 
     @property
     def streams_rows(self) -> bool:
-        return not self.location.is_remote
+        return not self.library.location.is_remote
 
     @property
     def chunk_copies(self) -> float:
@@ -134,11 +162,17 @@ class ChunkedDataset(StoredArray):
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator[Reader]:
-        with _TABLE_LOCK:
-            table = _chunk_table(self.location, self.key, self.stamp)
-        with self.location.open() as file:
+        location, key = self.library.location, self.library.key
+        # One thread makes a local dataset's table. None waits on another's remote read.
+        with nullcontext() if location.is_remote else _lock_of(location, key):
+            table = _table(location, key, self.stamp)
+        if table is None:
+            with self.library.open(tally) as read:
+                yield read
+            return
+        with location.open() as file:
             fetch = _ChunkFetcher(file, table, self.pipeline, self.dtype.itemsize)
-            yield ChunkReader(self.chunks, self.dtype, self.fill, fetch, tally)
+            yield ChunkReader(self.chunks, self.dtype, self.fill, fetch)
 
 
 class _ChunkFetcher:
@@ -150,7 +184,7 @@ class _ChunkFetcher:
         entries = self.table[tuple(map(as_slice, tile))].ravel()
         present = np.flatnonzero(entries["size"])
         present = present[np.argsort(entries["offset"][present])]
-        offsets, sizes, masks = (entries[name][present].tolist() for name in _ENTRY_FIELDS)
+        offsets, sizes, masks = (entries[name][present].tolist() for name in ENTRY_FIELDS)
         shuffled = self.pipeline.shuffled and self.itemsize > 1
         plain = np.empty_like(rows) if shuffled else rows
         stored = read_ranges(self.file, offsets, sizes)
@@ -173,44 +207,25 @@ class _ChunkFetcher:
         (codecs.copy_bytes if mask & 1 else self.inflate)(data, out)
 
 
-def _grid(dataset: h5py.Dataset) -> tuple[int, ...]:
-    return tuple(map(ceil_div, dataset.shape, dataset.chunks))
+@lru_cache(maxsize=_KEPT_TABLES)
+def _lock_of(location: Location, key: str) -> AbstractContextManager[Any]:
+    return Lock()
 
 
-@lru_cache(maxsize=8)
-def _chunk_table(location: Location, key: str, stamp: str) -> Array:
-    """Where each chunk lies; an absent one has size 0. The stamp expires the cached table."""
+@lru_cache(maxsize=_KEPT_TABLES)
+def _table(location: Location, key: str, stamp: str) -> Array | None:
+    """None if h5py must read the chunks after all. The stamp expires the cached table."""
     with open_file(location) as file:
         dataset = file[key]
-        table = np.zeros(_grid(dataset), list(_ENTRY_FIELDS.items()))
-        found: list[Any] = []
-
-        def enter_found() -> None:
-            corners, masks, offsets, sizes = map(np.array, zip(*found, strict=True))
-            bounds.check_size(sizes.max(), bounds.most_bytes(dataset.chunks, dataset.dtype))
-            where = tuple((corners // dataset.chunks).T)
-            table["offset"][where], table["size"][where] = offsets, sizes
-            table["mask"][where] = masks
-            found.clear()
-
-        def visit(chunk: Any) -> None:
-            if len(found) == 2**14:
-                enter_found()
-            found.append(chunk)
-
-        dataset.id.chunk_iter(visit)
-        if found:
-            shift = _address_shift(dataset, found[0], location)
-            enter_found()
-            table["offset"] += shift
-    return table
+        table = chunk_table(dataset, location)
+        return None if table is None or _may_have_unfiltered_edges(dataset, table) else table
 
 
-def _address_shift(dataset: h5py.Dataset, chunk: Any, location: Location) -> int:
-    """Older HDF5 libraries leave the user block out of a chunk's address."""
-    if not (user_block := dataset.file.userblock_size):
-        return 0
-    with location.open() as file:
-        file.seek(chunk.byte_offset)
-        found = file.read(chunk.size)
-    return 0 if found == dataset.id.read_direct_chunk(chunk.chunk_offset)[1] else user_block
+def _may_have_unfiltered_edges(dataset: h5py.Dataset, table: Array) -> bool:
+    """A writer may ask that chunks over the edge skip all filters. Only their size shows it."""
+    plain_size = prod(dataset.chunks) * dataset.dtype.itemsize
+    cut_axes = np.flatnonzero(np.remainder(dataset.shape, dataset.chunks))
+    edges = (table.take([-1], axis) for axis in cut_axes if table.size)
+    return bool(filters_of(dataset)) and any(
+        ((edge["size"] == plain_size) & (edge["mask"] == 0)).any() for edge in edges
+    )

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from math import prod
 from threading import RLock
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from streampca.locations import Location
 
 # The NetCDF library is not thread-safe.
 NETCDF_LOCK = RLock()
+# The size of each type, by its number in a header.
+_TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), start=1))
 
 
 @contextmanager
@@ -86,22 +89,26 @@ class NetCDF3Node(Node):
 
 def _check_length(dataset: Any, location: Location) -> None:
     """The library reads zeros past the end of a file, so a truncated one must be caught here."""
-    variables = dataset.variables
-    # The least that the file can take, by the classic format's grammar.
-    version = {"NETCDF3_CLASSIC": 1, "NETCDF3_64BIT_OFFSET": 2}.get(dataset.data_model, 5)
-    count, address = (8 if version == 5 else 4), (4 if version == 1 else 8)
-    header = 12 + 3 * count + _attribute_bytes(dataset, count)
-    header += sum(2 * count + _padded(len(name)) for name in dataset.dimensions)
-    for name, variable in variables.items():
-        header += 4 + address + (3 + variable.ndim) * count + _padded(len(name))
-        header += _attribute_bytes(variable, count)
-    values = _value_bytes(list(variables.values()))
-    with location.open() as file:
-        size = file.seek(0, 2)
-    if size < header + values:
+    variables = list(dataset.variables.values())
+    with open(location.path, "rb") as file:
+        starts, size = _Header(file).variable_starts(), file.seek(0, 2)
+    in_records = [bool(one.ndim) and one.get_dims()[0].isunlimited() for one in variables]
+    slabs = [
+        prod(one.shape[is_record:]) * one.dtype.itemsize
+        for one, is_record in zip(variables, in_records, strict=True)
+    ]
+    record = list(compress(slabs, in_records))
+    # Each variable is padded in each record, unless it is alone there.
+    record_bytes = sum(map(_padded, record) if len(record) > 1 else record)
+    ends = [
+        start + slab + ((len(one) - 1) * record_bytes if is_record else 0)
+        for one, start, slab, is_record in zip(variables, starts, slabs, in_records, strict=True)
+        if prod(one.shape)
+    ]
+    if size < max(ends, default=0):
         raise InputError(
             f"{location}: the file is truncated: it has {size:,} bytes, and its variables need "
-            f"{header + values:,}. Copy or write it again."
+            f"{max(ends):,}. Copy or write it again."
         )
 
 
@@ -109,23 +116,50 @@ def _padded(size: int) -> int:
     return size + -size % 4
 
 
-def _attribute_bytes(holder: Any, count: int) -> int:
-    values = {name: holder.getncattr(name) for name in holder.ncattrs()}
-    sizes = (len(one) if isinstance(one, str | bytes) else one.nbytes for one in values.values())
-    texts = sum(map(_padded, (*map(len, values), *sizes)))
-    return 4 + count + len(values) * (4 + 2 * count) + texts
+class _Header:
+    """Walks the classic format's header for what the library does not tell: where values begin."""
 
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, version = file, file.read(4)[3]
+        self.count_bytes, self.address_bytes = (
+            (8 if version == 5 else 4),
+            (4 if version == 1 else 8),
+        )
 
-def _value_bytes(variables: list[Any]) -> int:
-    """Each variable is padded, in each record if it has records; but a lone one's are not."""
-    records = [one for one in variables if one.ndim and one.get_dims()[0].isunlimited()]
-    total = 0
-    for one in variables:
-        if len(records) > 1 and any(one is other for other in records):
-            total += len(one) * _padded(prod(one.shape[1:]) * one.dtype.itemsize)
-        else:
-            total += prod(one.shape) * one.dtype.itemsize
-    return total
+    def variable_starts(self) -> list[int]:
+        self._count()  # The records.
+        for _dimension in self._list():
+            self._skip(self._count())  # Its name.
+            self._count()  # Its length.
+        self._skip_attributes()
+        starts = []
+        for _variable in self._list():
+            self._skip(self._count())  # Its name.
+            self._skip(self._count() * self.count_bytes)  # Its dimensions.
+            self._skip_attributes()
+            self._skip(4 + self.count_bytes)  # Its type and size.
+            starts.append(self._number(self.address_bytes))
+        return starts
+
+    def _skip_attributes(self) -> None:
+        for _attribute in self._list():
+            self._skip(self._count())  # Its name.
+            self._skip(_TYPE_BYTES[self._number(4)] * self._count())
+
+    def _list(self) -> range:
+        self._skip(4)  # A tag that says what is listed.
+        return range(self._count())
+
+    def _count(self) -> int:
+        return self._number(self.count_bytes)
+
+    def _number(self, size: int) -> int:
+        if len(data := self.file.read(size)) < size:
+            raise EOFError("the file ends inside its header")
+        return int.from_bytes(data, "big")
+
+    def _skip(self, size: int) -> None:
+        self.file.seek(_padded(size), 1)
 
 
 @dataclass(frozen=True, eq=False)

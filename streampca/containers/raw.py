@@ -13,6 +13,13 @@ from streampca.containers.base import Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
 from streampca.locations import Location
 
+# Version 3 differs from 2 only in how it spells the field names of records.
+_NPY_HEADERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class RawArray(StoredArray):
@@ -85,13 +92,9 @@ def read_ranges(file: IO[bytes], offsets: Sequence[int], sizes: Sequence[int]) -
 
 def open_npy(location: Location) -> StoredArray:
     with location.open() as file:
-        first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = (
-            np.lib.format.read_array_header_1_0
-            if first_version
-            else np.lib.format.read_array_header_2_0
-        )
-        shape, fortran_order, dtype = read_header(file)
+        if (version := np.lib.format.read_magic(file)) not in _NPY_HEADERS:
+            raise ValueError(f"it declares version {version} of .npy, which NumPy does not write")
+        shape, fortran_order, dtype = _NPY_HEADERS[version](file)
         offset, size = file.tell(), file.seek(0, 2)
     needed = offset + prod(shape) * dtype.itemsize
     if size < needed and not dtype.hasobject:

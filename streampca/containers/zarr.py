@@ -1,4 +1,7 @@
-"""The Zarr container: zarr-python for the tree and the metadata."""
+"""The Zarr container: zarr-python for the tree and the metadata.
+
+zarr is slow to import, so this module imports it only when a store is opened.
+"""
 
 import base64
 import posixpath
@@ -6,25 +9,25 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-import fsspec
 import numpy as np
-import zarr
 
 from streampca.arrays import Array
 from streampca.containers.base import ALL, Node, StoredArray
 from streampca.containers.bounds import check_loadable
-from streampca.containers.zarr_guard import Guard, refuse_pickles
+from streampca.containers.zarr_names import METADATA_FILES
 from streampca.errors import InputError
 from streampca.locations import Location
 
-METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
+__all__ = ["METADATA_FILES", "ZarrNode", "open_zarr", "store_at"]
 
 
 @contextmanager
 def open_zarr(location: Location, zipped: bool = False) -> Iterator[Node]:
+    import zarr
+
     folder = ""
     store: Any
     if zipped and location.is_remote:
@@ -42,10 +45,18 @@ def open_zarr(location: Location, zipped: bool = False) -> Iterator[Node]:
 
 
 def store_at(location: Location, read_only: bool) -> Any:
-    if location.is_remote:
-        options = dict(location.storage_options or {})
-        return zarr.storage.FsspecStore.from_url(location.path, options, read_only=read_only)
-    return zarr.storage.LocalStore(location.path, read_only=read_only)
+    from zarr.storage import FsspecStore, LocalStore
+
+    from streampca.containers.zarr_web import WebStore
+
+    if not location.is_remote:
+        return LocalStore(location.path, read_only=read_only)
+    kind = WebStore if _is_on_web(location) else FsspecStore
+    return kind.from_url(location.path, dict(location.storage_options or {}), read_only=read_only)
+
+
+def _is_on_web(location: Location) -> bool:
+    return location.path.rpartition("::")[2].startswith(("http://", "https://"))
 
 
 def _store_folder(location: Location) -> str:
@@ -62,13 +73,18 @@ def _store_folder(location: Location) -> str:
 
 class ZarrNode(Node):
     def __init__(
-        self, location: Location, key: str, handle: Any, zipped: bool, root: Node | None = None
+        self,
+        location: Location,
+        key: str,
+        handle: Any,
+        zipped: bool,
+        root: "ZarrNode | None" = None,
     ) -> None:
         """A location with no path stands for a store that the user opened."""
-        self.root = root or self
+        self.root: ZarrNode = root or self
         self.location, self.key, self.handle, self.zipped = location, key, handle, zipped
         self.shape = None
-        if isinstance(handle, zarr.Array):
+        if hasattr(handle, "shape"):
             self.shape, self.dtype = handle.shape, handle.dtype
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -89,17 +105,36 @@ class ZarrNode(Node):
         return ZarrNode(self.location, self.child_key(key), member, self.zipped, self.root)
 
     def names(self) -> list[str]:
-        if self.shape is not None:
-            return []
+        return [] if self.shape is not None else self._names
+
+    @cached_property
+    def _names(self) -> list[str]:
+        import fsspec
+
+        from streampca.containers.zarr_web import folder_page
+
         if not self.location.path:  # The user's own store.
             return sorted(self.handle)
         # Listed here, since zarr-python's own listing fails on one member that it cannot open.
+        folder, names = self.location / self.handle.path, set()
         if self.zipped:
-            files, folder = fsspec.filesystem("zip", fo=self.location.path), self.handle.path
+            entries = fsspec.filesystem("zip", fo=self.location.path).ls(self.handle.path, True)
+        elif _is_on_web(self.location):
+            entries = folder_page(folder)
+            keys = map(posixpath.split, self.root._consolidated_keys)
+            names = {name for group, name in keys if group == self.key and name}
         else:
-            files, folder = self.location.filesystem, (self.location / self.handle.path).path
-        members = [entry for entry in files.ls(folder, detail=True) if entry["type"] == "directory"]
-        return sorted({posixpath.basename(entry["name"].rstrip("/")) for entry in members})
+            entries = folder.filesystem.ls(folder.path, detail=True)
+        folders = (
+            entry for entry in entries if entry["type"] == "directory" or entry.get("islink")
+        )
+        return sorted(names | {posixpath.basename(entry["name"].rstrip("/")) for entry in folders})
+
+    @cached_property
+    def _consolidated_keys(self) -> list[str]:
+        from streampca.containers.zarr_web import consolidated_keys
+
+        return consolidated_keys(self.location, self.handle.metadata.zarr_format)
 
     def children(self) -> Iterator[Node]:
         for name in self.names():
@@ -110,6 +145,13 @@ class ZarrNode(Node):
 
     def unreadable(self) -> dict[str, str]:
         causes = {}
+        if (
+            self is self.root
+            and self.shape is None
+            and _is_on_web(self.location)
+            and not self._names
+        ):
+            causes["*"] = "the server lists no folders and the store has no consolidated metadata"
         for name in self.names():
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -119,12 +161,23 @@ class ZarrNode(Node):
         return causes
 
     def read(self, rows: slice = ALL) -> Array:
+        from streampca.containers.zarr_guard import Guard, refuse_pickles
+
         refuse_pickles(self.handle, self)
-        check_loadable(self.handle, rows, self.handle.nbytes_stored, self)
+        check_loadable(self.handle, rows, self._stored_bytes, self)
         return np.asarray(Guard(self.handle).array[rows if self.shape else ()])
+
+    def _stored_bytes(self) -> int:
+        if self.handle.store.supports_listing:
+            return self.handle.nbytes_stored()
+        # With no listing, the first chunk stands for all.
+        first = self.handle.metadata.encode_chunk_key((0,) * self.handle.ndim)
+        file = self.location / self.child_key(first)
+        return file.filesystem.size(file.path) * self.handle.nchunks if self.location.path else 0
 
     def stored(self) -> StoredArray:
         from streampca.containers.zarr_arrays import describe
+        from streampca.containers.zarr_guard import refuse_pickles
 
         refuse_pickles(self.handle, self)
         return describe(self.handle, self.location if self.location.path else None, self.zipped)

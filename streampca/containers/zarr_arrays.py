@@ -1,7 +1,7 @@
 """Bulk reads of Zarr arrays.
 
-Local chunks with the usual codecs are read and decoded in the calling thread, straight into reused
-buffers. Remote stores and other codecs go through zarr-python.
+zarr-python is the reference. Local chunks with the codecs that `_Encoding` allows are read and
+decoded in the calling thread, straight into reused buffers. All else goes through zarr-python.
 """
 
 import os
@@ -10,33 +10,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from math import prod
 from typing import IO, Any
 
 import numpy as np
 
-from streampca.arrays import Array, Box, ceil_div, copy_into
+from streampca.arrays import Array, Box, copy_into
 from streampca.containers import bounds, codecs
 from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
 from streampca.containers.zarr_guard import Guard
+from streampca.containers.zarr_index import ABSENT, Shards, endian, verified, written_in
+from streampca.containers.zarr_names import METADATA_FILES
 from streampca.locations import Location
-
-_ABSENT = 2**64 - 1
-_CHECKSUM_BYTES = 4
-_LARGEST_INDEX = 2**28
 
 
 def describe(array: Any, location: Location | None, zipped: bool = False) -> StoredArray:
-    metadata = array.metadata.to_dict()
+    shape, chunks, written = array.shape, array.chunks, written_in(array)
     local = location is not None and not location.is_remote
-    encoding = _Encoding.of(metadata, array.dtype) if local else None
-    if location is None or encoding is None:
-        return LibraryArray(array.shape, array.dtype, array.chunks, array)
-    shards = _Shards.of(metadata, array)
+    encoding = _Encoding.of(array.metadata.to_dict(), array.dtype) if local else None
+    shards = Shards.of(array)
+    if location is None or encoding is None or (array.shards and not shards):
+        return LibraryArray(shape, array.dtype, chunks, array, written=written)
     fill = 0 if array.fill_value is None else array.fill_value
     files = _Files(location.path, zipped, array.path, array.metadata.encode_chunk_key)
-    return LocalArray(array.shape, encoding.dtype, array.chunks, files, encoding, shards, fill)
+    return LocalArray(shape, encoding.dtype, chunks, files, encoding, shards, fill, written=written)
 
 
 @dataclass(frozen=True)
@@ -64,60 +61,17 @@ class _Encoding:
             return chain.pop(0) if chain and chain[0]["name"] in names else None
 
         if len(chain) == 1 and (sharding := take("sharding_indexed")):
-            index, *rest = sharding["configuration"]["index_codecs"]
-            if _endian(index) != "<" or [codec["name"] for codec in rest] not in ([], ["crc32c"]):
-                return None
             chain = list(sharding["configuration"]["codecs"])
         transpose, serializer = take("transpose"), take("bytes")
         compressor, checksum = take("zstd", "blosc", "gzip"), take("crc32c")
         if chain or not serializer:
             return None
         return cls(
-            dtype.newbyteorder(_endian(serializer)),
+            dtype.newbyteorder(endian(serializer)),
             tuple(transpose["configuration"]["order"]) if transpose else None,
             compressor["name"] if compressor else None,
             bool(checksum),
         )
-
-
-def _endian(codec: dict[str, Any]) -> Any:
-    return ">" if codec.get("configuration", {}).get("endian") == "big" else "<"
-
-
-def _verified(data: bytes) -> Any:
-    from numcodecs import CRC32C
-
-    return CRC32C(location="end").decode(data)
-
-
-@dataclass(frozen=True)
-class _Shards:
-    #: The chunks in one shard, along each axis.
-    grid: tuple[int, ...]
-    index_first: bool
-    checked: bool
-
-    @classmethod
-    def of(cls, metadata: dict[str, Any], array: Any) -> "_Shards | None":
-        if array.shards is None:
-            return None
-        sharding = metadata["codecs"][0]["configuration"]
-        grid = tuple(
-            shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True)
-        )
-        return cls(grid, sharding["index_location"] == "start", len(sharding["index_codecs"]) > 1)
-
-    def index(self, file: IO[bytes]) -> Array:
-        """The offset and length of each chunk in a shard."""
-        size = 16 * prod(self.grid) + _CHECKSUM_BYTES * self.checked
-        bounds.check_size(size, _LARGEST_INDEX)
-        if not self.index_first:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-        data = file.read(size)
-        if len(data) < size:
-            raise ValueError("a shard is shorter than its index")
-        entries = np.frombuffer(_verified(data) if self.checked else data, "<u8")
-        return entries.reshape(*self.grid, 2)
 
 
 @dataclass(frozen=True)
@@ -140,16 +94,25 @@ class _Files:
         else:
             # An array that is gone, or not mounted here, is not an array of absent chunks.
             folder = f"{self.store}/{self.prefix}"
-            if not any(os.path.exists(f"{folder}/{file}") for file in ("zarr.json", ".zarray")):
+            if not any(os.path.exists(f"{folder}/{file}") for file in METADATA_FILES):
                 raise FileNotFoundError(folder)
-            yield lambda numbers: open(f"{self.store}/{name(numbers)}", "rb", 0)  # noqa: SIM115
+            yield lambda numbers: _open_chunk(f"{self.store}/{name(numbers)}")
+
+
+def _open_chunk(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb", 0)
+    except FileNotFoundError:
+        if os.path.islink(path):
+            raise ValueError("a chunk is a link to a file that is gone") from None
+        raise
 
 
 @dataclass(frozen=True, eq=False)
 class LocalArray(StoredArray):
     files: _Files
     encoding: _Encoding
-    shards: _Shards | None
+    shards: Shards | None
     fill: Any
 
     @property
@@ -165,7 +128,7 @@ class LocalArray(StoredArray):
         with self.files.opener() as open_file:
             most = bounds.most_bytes(self.chunks, self.dtype)
             fetch = _ChunkFetcher(open_file, self.encoding, self.shards, most)
-            yield ChunkReader(self.chunks, self.dtype, self.fill, fetch, tally, self.encoding.order)
+            yield ChunkReader(self.chunks, self.dtype, self.fill, fetch, self.encoding.order)
 
 
 class _ChunkFetcher:
@@ -173,7 +136,7 @@ class _ChunkFetcher:
         self,
         open_file: Callable[[tuple[int, ...]], IO[bytes]],
         encoding: _Encoding,
-        shards: _Shards | None,
+        shards: Shards | None,
         most_bytes: int,
     ) -> None:
         self.most_bytes = most_bytes
@@ -192,7 +155,7 @@ class _ChunkFetcher:
                 absent.append(index)
                 continue
             try:
-                self.inflate(_verified(data) if self.checked else data, rows[index])
+                self.inflate(verified(data) if self.checked else data, rows[index])
             except (ValueError, RuntimeError) as error:
                 raise ValueError(f"chunk {numbers}: {error}") from error
         return absent
@@ -206,13 +169,13 @@ class _ChunkFetcher:
         bounds.check_size(len(data) + 1, self.most_bytes)
         return data
 
-    def _in_shard(self, numbers: tuple[int, ...], shards: _Shards) -> bytes | None:
+    def _in_shard(self, numbers: tuple[int, ...], shards: Shards) -> bytes | None:
         shard, inner = zip(*map(divmod, numbers, shards.grid), strict=True)
         with self.open_file(shard) as file:
             if shard not in self.indexes:
                 self.indexes[shard] = shards.index(file)
             offset, size = self.indexes[shard][inner].tolist()
-            if offset == _ABSENT:
+            if offset == ABSENT:
                 return None
             bounds.check_size(size, self.most_bytes)
             file.seek(offset)
@@ -230,11 +193,6 @@ class LibraryArray(StoredArray):
         guard = Guard(self.array)
 
         def read(box: Box, out: Array) -> None:
-            guard.decoded.clear()
             copy_into(out, np.asarray(guard.array[box]))
-            # A chunk that two boxes share belongs to the one that holds its first corner.
-            sides = zip(box, self.chunks, strict=True)
-            own = prod(ceil_div(side.stop, n) - ceil_div(side.start, n) for side, n in sides)
-            tally.absent_chunks += max(0, own - len(guard.decoded))
 
         yield read

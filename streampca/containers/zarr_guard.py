@@ -1,4 +1,9 @@
-"""Reads through zarr-python that run no code from the store, and inflate no chunk without limit."""
+"""Reads through zarr-python that run no code from the store, and inflate no chunk without limit.
+
+zarr-python has no setting for such a limit, so the array is opened again with its compressors
+swapped for bounded ones. `_decode_single` looks private, but is the method that zarr's guide to
+custom codecs says to write. The tests of inflating chunks fail if the swap ever stops working.
+"""
 
 import asyncio
 import json
@@ -26,13 +31,11 @@ def refuse_pickles(array: Any, place: object) -> None:
 
 
 class Guard:
-    """An array whose compressors are bounded, and which counts the chunks that it decodes."""
+    """An array whose compressors are bounded."""
 
     def __init__(self, array: Any) -> None:
         self._most = bounds.most_bytes(array.chunks, array.dtype)
         self._items = prod(array.chunks)
-        #: One item for each chunk: appending to a list is safe on any thread.
-        self.decoded: list[None] = []
         metadata = array.metadata
         if metadata.zarr_format == 3:
             metadata = replace(metadata, codecs=self._chain(metadata.codecs))
@@ -40,16 +43,9 @@ class Guard:
             filters = [self._bounded(codec) for codec in metadata.filters or ()]
             if filters and filters[0].codec_id.startswith("vlen"):
                 filters.insert(1, _Step(self._checked_texts))
-            last = _Step(self._counting(metadata.compressor and self._bounded(metadata.compressor)))
+            last = metadata.compressor and self._bounded(metadata.compressor)
             metadata = replace(metadata, filters=filters or None, compressor=last)
         self.array = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
-
-    def _counting(self, codec: Any = None) -> Any:
-        def decode(data: Any) -> Any:
-            self.decoded.append(None)
-            return codec.decode(data) if codec else data
-
-        return decode
 
     def _checked_texts(self, data: Any) -> Any:
         """The decoder makes room for as many texts as the chunk's first word says."""
@@ -67,17 +63,18 @@ class Guard:
     def _chain(self, codecs: Any) -> tuple[Any, ...]:
         chain: list[Any] = []
         for codec in codecs:
-            name = codec.to_dict()["name"].removeprefix("numcodecs.")
+            described = codec.to_dict()
+            name = described["name"].removeprefix("numcodecs.")
             if isinstance(codec, ShardingCodec):
                 chain.append(replace(codec, codecs=self._chain(codec.codecs)))
-            elif name in bounds.COMPRESSORS:
+            elif name in bounds.COMPRESSORS and not described.get("configuration", {}).get(
+                "filters"
+            ):
                 chain.append(_BytesStep(self._inflater(name)))
             elif name.startswith("vlen"):
                 chain += [codec, _BytesStep(self._checked_texts, in_thread=False)]
             else:
                 chain.append(codec)
-        if not any(isinstance(codec, ShardingCodec) for codec in chain):
-            chain.append(_BytesStep(self._counting(), in_thread=False))
         return tuple(chain)
 
 

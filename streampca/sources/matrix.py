@@ -75,6 +75,8 @@ class DenseMatrix(Matrix):
     layout: Layout
     #: Turns stored numbers into values. It may write over its argument.
     decode: Callable[[Array], Array] | None = None
+    #: Says which of some rows are kept. The others read as NaN.
+    kept: Callable[[range], Array] | None = None
 
     @classmethod
     def of(
@@ -123,8 +125,17 @@ class DenseMatrix(Matrix):
                 slab = buffer[: len(part)]
                 for box, view in self.layout.regions(part, columns, slab):
                     read(box, view)
+                row = part.start
                 for block in split_evenly(slab, step):
-                    yield self.decode(block) if self.decode else block
+                    yield self._values(block, range(row, row + len(block)))
+                    row += len(block)
+
+    def _values(self, stored: Array, rows: range) -> Array:
+        values = self.decode(stored) if self.decode else stored
+        if self.kept:
+            values = values.astype(self.dtype, copy=False)
+            values[~self.kept(rows)] = np.nan
+        return values
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 from support import make_data, write_h5
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec
 
-from streampca import StreamingPCA, open_source
-from streampca.containers.base import Tally
+from streampca import InputError, StreamingPCA, open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -69,7 +68,7 @@ def arrays(draw):
 def assert_any_part_reads(data, stored, values, axes):
     moved = np.moveaxis(values, axes, range(len(axes)))
     X = moved.reshape(prod(moved.shape[: len(axes)]), -1)
-    source = open_source(stored, sample_axes=axes)
+    source = open_source(stored, sample_axes=axes, unwritten="fill")
     assert_reads(source, X)
     ends = (sorted(data.draw(st.sets(st.integers(0, n), min_size=2, max_size=2))) for n in X.shape)
     rows, columns = (range(*pair) for pair in ends)
@@ -129,7 +128,7 @@ def test_compact_and_unallocated_datasets():
         file.create_dataset("compact", data=counts(), dcpl=layout)
         file.create_dataset("unallocated", (4, 3), "f4", fillvalue=7)
     assert_reads(open_source("x.h5", key="compact"), counts())
-    assert_reads(open_source("x.h5", key="unallocated"), np.full((4, 3), 7))
+    assert_reads(open_source("x.h5", key="unallocated", unwritten="fill"), np.full((4, 3), 7))
 
 
 def test_a_plain_fill_value_is_not_a_mask():
@@ -179,11 +178,12 @@ def with_gaps(kind):
 
 @pytest.mark.parametrize("kind", ["gzip", "lzf", None, "zarr", "shards", "memory", "memory shards"])
 def test_absent_chunks_are_filled_and_counted(kind):
-    data, tally = with_gaps(kind), Tally()
-    pca = assert_fits(data, np.vstack([counts(15), np.full((25, 12), 2)]))
-    assert pca.summary_["absent_chunks"] == 10
-    read(data, range(10, 30), tally=tally)
-    assert tally.absent_chunks == 6
+    with pytest.raises(InputError, match="never written, in rows 15 to 39"):
+        open_source(data := with_gaps(kind))
+    source = open_source(data, unwritten="fill")
+    assert_fits(source, np.vstack([counts(15), np.full((25, 12), 2)]))
+    assert source.first.absent_chunks == 10
+    assert_fits(open_source(data, unwritten="skip"), counts(15))
 
 
 @pytest.mark.parametrize("by_path", [False, True])

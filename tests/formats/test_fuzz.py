@@ -1,8 +1,10 @@
 """Our own parsers and decoders give the right answer or a plain error, whatever the bytes."""
 
 import io
+import lzma
 import pickle
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +38,8 @@ def test_inflating_is_right_and_bounded(name, pattern, repeats, edits):
     assert bytes(bounds.inflated(name, packed, len(plain))) == plain
     with pytest.raises(ValueError, match="far larger"):
         bounds.inflated(name, packed, len(plain) - 1)
-    with suppress(Exception):  # Each library has its own, and the reader names the file.
+    # Each library has its own error, and the reader names the file. MemoryError is not among them.
+    with suppress(ValueError, RuntimeError, OSError, zlib.error, lzma.LZMAError):
         plain = bounds.inflated(name, edited(packed, edits), 10**6)
     assert len(plain) <= 10**6
 
