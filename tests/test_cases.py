@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from support import B, assert_exact, write_h5
 
-from streampca import InputError, StreamingPCA, StreamPCAError
+from streampca import InputError, StreamingPCA, StreamPCAError, open_source
 from streampca.moments.summariser import Method, Rows, Summariser
 from streampca.moments.summary import merge
 
@@ -129,7 +129,7 @@ def test_very_wide():
 def test_absent_chunk_is_reported():
     zarr.create_array("x.zarr", data=B + 10, chunks=(2, 3))
     os.remove("x.zarr/c/1/0")
-    with pytest.raises(ValueError, match="never written, in rows 2 to 3"):
+    with pytest.raises(InputError, match="never written, in rows 2 to 3"):
         fit("x.zarr")
     assert open_source("x.zarr", unwritten="fill").first.absent_chunks == 1
 
