@@ -9,16 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, Box, box_shape, is_real
+from streampca.arrays import Array, Box, as_slice, box_shape, is_real
 from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
+from streampca.locations import retrying
 from streampca.sources.conventions import cf, plain
 from streampca.sources.conventions.literals import literal
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix
-from streampca.sources.tables.frames import table_dtype
+from streampca.sources.tables.choice import table_input
+from streampca.sources.tables.columns import SAMPLE_ROWS, Column, Kind
+from streampca.sources.tables.rule import choose
+
+# By how the stored name of a column's type starts.
+_KINDS = {
+    "datetime": Kind.TIME,
+    "timedelta": Kind.TIME,
+    "category": Kind.CATEGORY,
+    "bytes": Kind.TEXT,
+    "string": Kind.TEXT,
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,12 @@ class _Column:
     def is_numeric(self) -> bool:
         return self.kind.startswith(("float", "int", "uint", "bool"))
 
+    def described(self) -> Column:
+        if self.is_numeric or self.kind.startswith("complex"):
+            return Column.of(str(self.name), np.dtype(self.kind))
+        kinds = (kind for start, kind in _KINDS.items() if self.kind.startswith(start))
+        return Column(str(self.name), next(kinds, Kind.OTHER))
+
 
 def claims(root: Node) -> bool:
     return root.attribute("PYTABLES_FORMAT_VERSION") is not None
@@ -50,23 +68,32 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     if form not in ("frame", "frame_table"):
         return cf.read(root, node, reading)
     index, columns = _fixed_columns(node) if form == "frame" else _table_columns(node)
-    set_apart = reading.label_columns([column.name for column in columns], node)
-    features = [one for one in columns if one.is_numeric and one.name not in set_apart]
-    if not features:
-        raise InputError(f"{node}: the frame has no numeric columns. Choose another key.")
-    array = _SideBySide.of(root, features)
+    stored = columns + index
+    described = [one.described() for one in columns]
+    described += [Column(str(one.name), Kind.OTHER, role="the index") for one in index]
+    # Here the key has chosen the frame, and does not name a column.
+    habit = replace(reading.habit, key=None, key_was_given=False)
+    sample = partial(_sample, root, stored)
+    choice = choose(described, sample, replace(reading, key=None, habit=habit), node)
+    features = [stored[at] for at in choice.features]
+    if unread := [one.name for one in features if not one.is_numeric]:
+        raise InputError(f"{node}: {unread[0]!r} is not stored as numbers. Convert it with pandas.")
+    array = _SideBySide.of(root, features, choice.dtype)
     if root[features[0].key].attribute("shape") is not None:
         # A frame with no rows is stored as a placeholder of one value.
         array = replace(array, shape=(0, len(features)))
-    named = form == "frame" and all(isinstance(one.name, str) for one in features)
-    others = [one for one in index + columns if one not in features and one.kind != "object"]
-    labels = {str(one.name): _label(root, one) for one in others if one.kind != "category"}
-    return Input.table(
-        str(node),
-        DenseMatrix.of(array, Layout(array.shape)),
-        np.array([one.name for one in features], object) if named else None,
-        labels=_level_labels(node) | labels,
-    )
+    label_at = partial(_label_at, str(node), root.reopen, stored)
+    opened = table_input(str(node), DenseMatrix.of(array, Layout(array.shape)), choice, label_at)
+    if any(one.name is None for one in features):  # Their names are objects in a pickle.
+        opened = replace(opened, features=replace(opened.features, names=None))
+    return replace(opened, labels=_level_labels(node) | dict(opened.labels))
+
+
+def _sample(root: Node, columns: list[_Column], at: int) -> list[Any]:
+    column, node = columns[at], root[columns[at].key]
+    if node.attribute("shape") is not None:
+        return []
+    return plain_values(_label_rows(column, node, slice(0, SAMPLE_ROWS))).tolist()
 
 
 def _fixed_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
@@ -124,24 +151,26 @@ def _fixed_names(frame: Node, key: str) -> list[Any]:
 def _table_columns(frame: Node) -> tuple[list[_Column], list[_Column]]:
     table = frame["table"]
     index_field, *fields = table.dtype.names or ()
-    levels = _listed(frame.attribute("levels"))
+    levels = _listed(frame, "levels")
     index = [_Column("index", table.key, index_field, 0, str(table.attribute("index_kind")))]
     columns: list[_Column] = []
     for field in fields:
         categorical = table.attribute(f"{field}_meta") == "category"
         kind = "category" if categorical else str(table.attribute(f"{field}_dtype"))
-        count, names = prod(table.dtype[field].shape), _listed(table.attribute(f"{field}_kind"))
-        names = names if len(names) == count else [(field, at) for at in range(count)]
+        count, names = prod(table.dtype[field].shape), _listed(table, f"{field}_kind")
+        names = names if len(names) == count else [None] * count
         found = [_Column(name, table.key, field, at, kind) for at, name in enumerate(names)]
         (index if field in levels else columns).extend(found)
-    axes = _listed(frame.attribute("non_index_axes"))  # As in [(1, ["a", "b"])].
+    axes = _listed(frame, "non_index_axes")  # As in [(1, ["a", "b"])].
     order = [name for _, names in axes for name in names if name not in levels]
     # With a MultiIndex, the field `index` only counts the rows.
     return index[bool(levels) :], _in_order(columns, order)
 
 
-def _listed(pickled: Any) -> list[Any]:
-    value = literal(pickled.encode()) if isinstance(pickled, str) else None
+def _listed(node: Any, attribute: str) -> list[Any]:
+    # The bytes are taken as they are: a pickle's text is not UTF-8.
+    pickled = node.handle.attrs.get(attribute)
+    value = literal(bytes(pickled)) if isinstance(pickled, bytes) else None
     return value if isinstance(value, list) else []
 
 
@@ -152,13 +181,25 @@ def _in_order(columns: list[_Column], order: list[Any]) -> list[_Column]:
     return [by_name[name] for name in order] if known else columns
 
 
-def _label(root: Node, column: _Column) -> Label:
-    return plain.stored_label(root[column.key], partial(_label_rows, column))
+def _label_at(place: str, reopen: plain.Reopen, columns: list[_Column], at: int) -> Label | None:
+    """Objects are stored as pickles, and categories as codes."""
+    if columns[at].kind in ("object", "category"):
+        return None
+    return Label(partial(_read_label, place, reopen, columns[at]))
+
+
+def _read_label(place: str, reopen: plain.Reopen, column: _Column, rows: range) -> Array:
+    def read() -> Array:
+        with reopen() as root:
+            return plain_values(_label_rows(column, root[column.key], as_slice(rows)))
+
+    return retrying(place, read)
 
 
 def _label_rows(column: _Column, node: Node, rows: slice) -> Array:
     values = node.read(rows)[column.field or ...]
-    return _as_kind(values[:, column.position] if values.ndim == 2 else values, column.kind)
+    values = values[:, column.position] if values.ndim == 2 else values
+    return values.astype(bool) if column.kind == "bool" else _as_kind(values, column.kind)
 
 
 def _as_kind(values: Array, kind: str) -> Array:
@@ -178,7 +219,7 @@ class _SideBySide(StoredArray):
     moves: dict[tuple[str, str | None], tuple[Array, Array]]
 
     @classmethod
-    def of(cls, root: Node, columns: list[_Column]) -> "_SideBySide":
+    def of(cls, root: Node, columns: list[_Column], dtype: np.dtype) -> "_SideBySide":
         blocks = {key: _rows_first(root[key]) for key in {column.key for column in columns}}
         pairs: dict[tuple[str, str | None], list[tuple[int, int]]] = {}
         for target, column in enumerate(columns):
@@ -187,7 +228,6 @@ class _SideBySide(StoredArray):
             place: (np.array(found)[:, 0], np.array(found)[:, 1]) for place, found in pairs.items()
         }
         first = blocks[columns[0].key]
-        dtype = table_dtype([np.dtype(kind) for kind in {column.kind for column in columns}])
         return cls(
             (first.shape[0], len(columns)), dtype, (first.chunks[0], len(columns)), blocks, moves
         )

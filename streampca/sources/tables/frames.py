@@ -1,154 +1,180 @@
-"""pandas and Dask frames: numeric columns are features, and the rest are labels."""
+"""pandas and Dask frames, and the list of all the tables that are Python objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, Block, as_slice, is_real, steps
+from streampca.arrays import Array, Block, as_slice, steps
 from streampca.containers.base import Tally
-from streampca.errors import InputError, listing
+from streampca.errors import InputError
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label
 from streampca.sources.layout import Layout
 from streampca.sources.lazy import LazyMatrix
 from streampca.sources.matrix import SLAB_BYTES, HeldMatrix, Matrix
-
-
-def table_dtype(dtypes: Sequence[np.dtype]) -> np.dtype:
-    """The float type that holds every column of a table, and its nulls as NaN."""
-    return np.result_type(np.float32, *dtypes)
+from streampca.sources.tables import pandas_values
+from streampca.sources.tables.choice import Choice, table_input
+from streampca.sources.tables.columns import Column, Kind, index_name
+from streampca.sources.tables.rule import choose
 
 
 def open_frame(frame: Any, reading: Reading) -> Input:
-    if (vectors := _vector_column(frame, reading)) is not None:
-        held = HeldMatrix.of(_stacked_vectors(frame.iloc[:, vectors]))
-        return Input.table("X", held, labels=_labels(frame, [vectors]))
-    features, dtype = _numeric_columns(frame, reading)
-    numbers = frame if len(features) == frame.shape[1] else frame.iloc[:, features]
-    matrix = FrameMatrix(numbers.shape, dtype, numbers)
-    return Input.table("X", matrix, _names(numbers), labels=_labels(frame, features))
+    import pandas as pd
+
+    only_counts = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
+    values_at = partial(_values_at, frame)
+    choice = _choose(frame, 0 if only_counts else frame.index.nlevels, values_at, reading)
+    features = _narrowed(frame, choice.features)
+    if choice.vector_width:
+        matrix: Matrix = HeldMatrix.of(_converted(features, choice.vector_width, choice.dtype))
+    else:
+        matrix = FrameMatrix(features.shape, choice.dtype, features)
+    opened = table_input("X", matrix, choice, partial(_label_at, frame))
+    return _with_numbered_columns(opened, frame, choice, reading)
 
 
 def open_dask_frame(frame: Any, reading: Reading) -> Input:
+    import dask
     import dask.array as da
 
-    features, dtype = _numeric_columns(frame, reading)
-    numbers = frame.iloc[:, features]
-    lengths = numbers.map_partitions(len).compute().tolist()
+    @cache
+    def values_at(at: int) -> Any:
+        """A column's first partition that has a value: Dask does not know what objects are."""
+        for part in _narrowed(frame, [at]).to_delayed():
+            values = _values_at(part.compute(), 0)
+            if values.notna().any():
+                break
+        return values
+
+    # An index with no name may only count the rows of each partition.
+    choice = _choose(frame, int(frame.index.name is not None), values_at, reading)
+    # Dask may fuse partitions, so the lengths are of the very parts that will be read.
+    parts = _narrowed(frame, choice.features).to_delayed()
+    lengths = dask.compute(*map(dask.delayed(len), parts))
+    convert = dask.delayed(partial(_cast, width=choice.vector_width, dtype=choice.dtype))
     array = da.concatenate(
         [
-            da.from_delayed(part.pipe(_as_numbers, dtype), (length, len(features)), dtype)
-            for part, length in zip(numbers.to_delayed(), lengths, strict=True)
+            da.from_delayed(convert(part), (length, choice.width), choice.dtype)
+            for part, length in zip(parts, lengths, strict=True)
         ]
     )
-    others = _LazyLabels(frame.drop(columns=list(numbers.columns)))
-    labels = {name: Label(partial(others.read, name)) for name in others.names()}
-    matrix = LazyMatrix.of(array, Layout(array.shape))
-    return Input.table("X", matrix, _names(numbers), labels=labels)
+    nested = (Kind.VECTOR, Kind.NESTED)
+    others = [at for at in choice.set_aside if choice.columns[at].kind not in nested]
+    label_at = partial(_dask_label_at, _DaskLabels(frame, others))
+    opened = table_input("X", LazyMatrix.of(array, Layout(array.shape)), choice, label_at)
+    return _with_numbered_columns(opened, frame, choice, reading)
 
 
-@dataclass(eq=False)
-class _LazyLabels:
-    """The columns of a Dask frame that are not features, computed once if they are wanted."""
-
-    frame: Any
-
-    def names(self) -> list[str]:
-        # An index with no name may only count the rows of each partition.
-        return [str(name) for name in (self.frame.index.name, *self.frame) if name is not None]
-
-    @cached_property
-    def _computed(self) -> dict[str, Label]:
-        frame = self.frame.compute()
-        return _labels(frame.reset_index(drop=frame.index.name is None), [])
-
-    def read(self, name: str, rows: range) -> Array:
-        return self._computed[name].read(rows)
-
-
-def _vector_column(frame: Any, reading: Reading) -> int | None:
-    """The position of the column of vectors; None if the numeric columns are the features."""
-    found = {
-        name: at
-        for at, (name, dtype) in enumerate(frame.dtypes.items())
-        if dtype.kind == "O" and _holds_vectors(frame.iloc[:, at])
+def _choose(frame: Any, levels: int, values_at: Callable[[int], Any], reading: Reading) -> Choice:
+    """The frame's columns are followed by the levels of its index."""
+    plain = {
+        kind: Column.of("", kind) for kind in set(frame.dtypes) if pandas_values.is_plain(kind)
     }
-    if (key := reading.key or reading.habit.key) in found:
-        return found[key]
-    if reading.key or len(found) > 1:
-        names = listing(found) or "none"
-        raise InputError(f"X: the key must name one of the frame's list columns: {names}.")
-    return next(iter(found.values()), None)
-
-
-def _holds_vectors(column: Any) -> bool:
-    first = next((value for value in column.iloc[:1000] if _is_vector(value)), None)
-    return first is not None and len(first) > 0 and is_real(np.asarray(first).dtype)
-
-
-def _is_vector(value: Any) -> bool:
-    return isinstance(value, list | np.ndarray)
-
-
-def _stacked_vectors(column: Any) -> Array:
-    """A null stands for a row that is wholly missing."""
-    values = column.to_numpy()
-    present = np.array([_is_vector(value) for value in values])
-    if len(lengths := {len(value) for value in values[present]}) > 1:
-        raise InputError(
-            f"X: the lists in '{column.name}' have {listing(sorted(lengths))} values. "
-            "Make them equal in length."
-        )
-    vectors = np.stack(values[present])
-    if present.all() and is_real(vectors.dtype):
-        return vectors
-    filled = np.full((len(values), vectors.shape[1]), np.nan)
-    filled[present] = vectors
-    return filled
-
-
-def _numeric_columns(frame: Any, reading: Reading) -> tuple[list[int], np.dtype]:
-    """Positions, since names may repeat."""
-    from pandas.api.types import is_numeric_dtype
-
-    set_apart = reading.label_columns(list(frame.columns), "X")
-    numeric = [
-        (at, np.dtype(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))))
+    columns = [
+        Column(str(name), *plain[dtype][1:])
+        if dtype in plain
+        else pandas_values.column_of(str(name), _typed(frame, at, dtype, values_at))
         for at, (name, dtype) in enumerate(frame.dtypes.items())
-        if is_numeric_dtype(dtype) and name not in set_apart
     ]
-    if not numeric or any(dtype.kind == "c" for _, dtype in numeric):
-        raise InputError("X: the frame needs columns of real numbers, and none of complex ones.")
-    return [at for at, _ in numeric], table_dtype(list({dtype for _, dtype in numeric}))
+    names = frame.index.names if levels > 1 else [frame.index.name][:levels]
+    for level, name in enumerate(names):
+        columns.append(Column(index_name(name, level, levels), Kind.OTHER, role="the index"))
+    return choose(columns, lambda at: pandas_values.sample(values_at(at)), reading, "X")
 
 
-def _names(frame: Any) -> Array | None:
-    columns = list(frame.columns)
-    return np.array(columns, object) if all(isinstance(name, str) for name in columns) else None
-
-
-def _labels(frame: Any, features: list[int]) -> dict[str, Label]:
+def _typed(frame: Any, at: int, dtype: Any, values_at: Callable[[int], Any]) -> Any:
+    """Values that show a column's kind. None need be computed if its type does."""
     import pandas as pd
 
-    labels = {}
-    if not frame.index.equals(pd.RangeIndex(len(frame))):
-        for level, name in enumerate(frame.index.names):
-            unnamed = f"level_{level}" if frame.index.nlevels > 1 else "index"
-            labels[str(name or unnamed)] = _held(frame.index.get_level_values(level))
-    others = np.delete(np.arange(frame.shape[1]), features)
-    return labels | {str(frame.columns[at]): _held(frame.iloc[:, at]) for at in others}
+    needs_values = isinstance(frame, pd.DataFrame) or dtype == np.dtype(object)
+    return values_at(at) if needs_values else pd.Series([], dtype=dtype)
+
+
+def _values_at(frame: Any, at: int) -> Any:
+    count = len(frame.columns)
+    return frame.iloc[:, at] if at < count else frame.index.get_level_values(at - count)
+
+
+def _narrowed(frame: Any, positions: list[int]) -> Any:
+    """Some columns by position, since names may repeat. Levels of the index come last."""
+    count = len(frame.columns)
+    own = [at for at in positions if at < count]
+    narrowed = frame if own == list(range(count)) else frame.iloc[:, own]
+    for level in (at - count for at in positions if at >= count):
+        index = (
+            frame.index.get_level_values(level)
+            if getattr(frame.index, "nlevels", 1) > 1
+            else frame.index
+        )
+        narrowed = narrowed.assign(**{f"level {level} of the index": index})
+    return narrowed
+
+
+def _converted(features: Any, width: int | None, dtype: np.dtype) -> Array:
+    if width:
+        return pandas_values.vectors(features.iloc[:, 0], width, dtype)
+    return pandas_values.numbers(features, dtype)
+
+
+def _cast(features: Any, width: int | None, dtype: np.dtype) -> Array:
+    return _converted(features, width, dtype).astype(dtype, copy=False)
+
+
+def _with_numbered_columns(opened: Input, frame: Any, choice: Choice, reading: Reading) -> Input:
+    """Columns called 0, 1, 2… are matched by those names, unless the model knows them by none."""
+    if choice.vector_width or reading.habit.width is None:
+        return opened
+    names = frame.columns.tolist()
+    numbers = [names[at] for at in choice.features if at < len(names)]
+    if not all(isinstance(name, Integral) for name in numbers):
+        return opened
+    if not reading.named_features.isdisjoint(map(str, numbers)):
+        return opened
+    if numbers == (counted := list(range(choice.width))):
+        return replace(opened, features=replace(opened.features, names=None))
+    if sorted(numbers) == counted:
+        raise InputError(
+            "X: its columns are numbered out of order, and the model has no such names to match "
+            "them by. Give X.sort_index(axis=1) to take them by number, or X.to_numpy() to take "
+            "them as they stand."
+        )
+    return opened
+
+
+def _label_at(frame: Any, at: int) -> Label:
+    return pandas_values.label_of(_values_at(frame, at))
 
 
 def column_label(frame: Any, name: str) -> Label | None:
-    return _held(frame[name]) if name in frame else None
+    return pandas_values.label_of(frame[name]) if name in frame else None
 
 
-def _held(column: Any) -> Label:
-    values = column.array
-    return Label.held(values.tz_convert(None) if getattr(values, "tz", None) else values)
+@dataclass(eq=False)
+class _DaskLabels:
+    """Some columns of a Dask frame, computed together and once if any is wanted."""
+
+    frame: Any
+    positions: list[int]
+
+    @cached_property
+    def _labels(self) -> dict[int, Label]:
+        count = len(self.frame.columns)
+        own = [at for at in self.positions if at < count]
+        held = self.frame.iloc[:, own].compute()
+        return {at: _label_at(held, place) for place, at in enumerate([*own, count])}
+
+    def read(self, at: int, rows: range) -> Array:
+        return self._labels[at].read(rows)
+
+
+def _dask_label_at(others: _DaskLabels, at: int) -> Label:
+    held = others if at in others.positions else _DaskLabels(others.frame, [at])
+    return Label(partial(held.read, at))
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,25 +190,23 @@ class FrameMatrix(Matrix):
 
     def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
         for part in steps(rows, max(step, int(SLAB_BYTES / self.row_bytes))):
-            slab = _as_numbers(self.frame.iloc[as_slice(part, self.first_row)], self.dtype)
+            held = self.frame.iloc[as_slice(part, self.first_row)]
+            slab = pandas_values.numbers(held, self.dtype)
             yield from HeldMatrix.of(slab, part.start).blocks(part, columns, step, tally)
 
 
-def _as_numbers(frame: Any, dtype: np.dtype) -> Array:
-    # Naming a value for nulls forces a copy, and NumPy's own types have none.
-    plain = all(isinstance(kind, np.dtype) for kind in set(frame.dtypes))
-    return frame.to_numpy(dtype) if plain else frame.to_numpy(dtype, na_value=np.nan)
+def _through_arrow(opener: str, table: Any, reading: Reading) -> Input:
+    """pyarrow is imported only once such a table is met."""
+    return getattr(import_module("streampca.sources.tables.arrow_objects"), opener)(table, reading)
 
 
-def _open_convertible(table: Any, reading: Reading) -> Input:
-    return open_frame(table.to_pandas(), reading)
-
-
-#: The module and class of each table in memory, and how to open it.
-TABLE_KINDS = [
+#: The module and class of each table that is a Python object, and how to open it.
+TABLE_KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
     ("pandas", "DataFrame", open_frame),
     ("dask.dataframe", "DataFrame", open_dask_frame),
-    ("polars", "DataFrame", _open_convertible),
-    ("pyarrow", "Table", _open_convertible),
-    ("pyarrow", "RecordBatch", _open_convertible),
+    ("polars", "DataFrame", partial(_through_arrow, "open_polars_frame")),
+    ("polars", "LazyFrame", partial(_through_arrow, "open_lazy_frame")),
+    ("pyarrow", "Table", partial(_through_arrow, "open_table")),
+    ("pyarrow", "RecordBatch", partial(_through_arrow, "open_table")),
+    ("pyarrow.dataset", "Dataset", partial(_through_arrow, "open_dataset")),
 ]
