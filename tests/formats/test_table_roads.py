@@ -132,9 +132,9 @@ def test_vectors(storage, gaps):
 
 
 def test_a_tensor_with_permuted_axes():
-    values = np.arange(48.0).reshape(2, 2, 3, 4).transpose(0, 2, 3, 1)
+    values = np.arange(48.0).reshape(2, 2, 3, 4).transpose(0, 3, 2, 1)
     column = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
-    assert_reads(pa.table({"v": column}), column.to_numpy_ndarray())
+    assert_reads(pa.table({"v": column}), values)
 
 
 @pytest.mark.parametrize("form", ["fixed", "table"])

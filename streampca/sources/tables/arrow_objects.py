@@ -94,6 +94,14 @@ class _DatasetStream(BatchStream):
         return True
 
 
+def _counted_parts(file: Any) -> list[tuple[Any, int]]:
+    """A dataset's file, or its row groups if it has them, each with its number of rows."""
+    if not hasattr(file, "split_by_row_group"):
+        return [(file, file.count_rows())]
+    # Asked to count its rows, a row group answers for its whole file.
+    return [(part, part.row_groups[0].num_rows) for part in file.split_by_row_group()]
+
+
 def open_dataset(dataset: Any, reading: Reading) -> Input:
     import pyarrow.dataset as ds
 
@@ -102,14 +110,8 @@ def open_dataset(dataset: Any, reading: Reading) -> Input:
             files = list(dataset.get_fragments())
         except ValueError:  # A filtered dataset does not give its files.
             return open_batches(dataset.schema, dataset.to_batches(**_NO_READAHEAD), reading)
-        fragments = [
-            part
-            for file in files
-            for part in (
-                file.split_by_row_group() if isinstance(file, ds.ParquetFileFragment) else [file]
-            )
-        ]
-        parts = UnevenBands.of([fragment.count_rows() for fragment in fragments])
+        counted = [part for file in files for part in _counted_parts(file)]
+        fragments, parts = [part for part, _ in counted], UnevenBands.of([n for _, n in counted])
         keys = {key for file in files for key in ds.get_partition_keys(file.partition_expression)}
         stream = _DatasetStream("X", parts, fragments, dataset.schema)
         return ArrowTable(stream, dataset.schema, list(keys)).input(reading, StreamMatrix.of)[0]
