@@ -1,5 +1,6 @@
 """NetCDF and xarray's Zarr: packing, masks, times and grids."""
 
+import pickle
 import tempfile
 
 import netCDF4
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from format_kit import assert_fits, assert_reads, counts, field, labels, read
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -96,6 +98,49 @@ def test_files_with_a_scalar_time_are_one_row_each():
     np.testing.assert_allclose(pca.transform("3.nc"), pca.transform(X[3:4]))
     pca.transform_to("?.nc", "pcs.zarr")
     np.testing.assert_array_equal(xr.open_zarr("pcs.zarr").time, field(X).time[:6])
+
+
+def test_one_map_is_one_row_but_an_ensemble_has_its_members():
+    field(X)[0].to_netcdf("x.nc")
+    assert_reads("x.nc", X[:1])
+    assert_reads(field(X)[0], X[:1])
+    assert_reads(field(X).rename(time="member").drop_vars("member").assign_coords(time=0), X)
+
+
+@pytest.mark.parametrize("scale", [0.01, -0.01])
+def test_a_valid_range_of_floats_is_in_unpacked_units(scale):
+    values = np.array([[149.99, 150, 151], [349.99, 350, 350.01]])
+    array = xr.DataArray(values, dims=("time", "x"), attrs={"valid_range": np.float32([150, 350])})
+    packing = {"dtype": "i2", "scale_factor": np.float32(scale), "add_offset": np.float32(477.65)}
+    array.rename("air").to_netcdf("x.nc", encoding={"air": packing})
+    np.testing.assert_allclose(read("x.nc"), [[np.nan, 150, 151], [349.99, 350, np.nan]], 1e-6)
+
+
+def test_zarr_factors_may_be_lists_of_one():
+    attrs = {"scale_factor": [0.5], "add_offset": [3]}
+    array = zarr.create_array("x.zarr", data=counts().astype("i2"), attributes=attrs)
+    assert_reads("x.zarr", counts() / 2 + 3)
+    array.attrs["scale_factor"] = [0.5, 2]
+    with pytest.raises(InputError, match="scale_factor is not one number"):
+        open_source("x.zarr")
+
+
+def test_an_open_variable_keeps_its_mask_and_its_settings():
+    masked = field(X).where(lambda one: one.lat < 10)
+    masked.to_netcdf("x.nc", encoding={"sst": {"_FillValue": -999.0}})
+    with netCDF4.Dataset("x.nc") as file:
+        assert_fits(file["sst"], masked.values)
+        assert file["sst"][:].mask.any()
+        sent = pickle.loads(pickle.dumps(open_source(file["sst"]).first.matrix))
+        np.testing.assert_array_equal(sent.array.values[0, 2], [-999] * 4)
+
+
+def test_weights_along_another_axis_of_that_length_are_refused():
+    data = xr.Dataset({"v": (("time", "x"), X[:12]), "w": ("x", np.arange(12.0))})
+    data.to_netcdf("x.nc")
+    for given in (data, "x.nc"):
+        with pytest.raises(InputError, match="'w'"):
+            StreamingPCA(3).fit(given, sample_weight="w")
 
 
 def test_axes_by_name_and_weights_by_key():

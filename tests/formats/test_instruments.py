@@ -60,3 +60,25 @@ def test_several_candidates_are_listed_with_their_shapes(cli):
     message = cli.error("fit", "x.h5", "-o", "model.h5")
     assert "train  (40, 12)" in message
     assert "more/test  (5, 12)" in message
+
+
+@pytest.mark.parametrize("prefix", ["counts_", ""])
+def test_nexus_adds_its_offset_and_then_scales(prefix):
+    path = write_nexus(X.astype("i2"), signal="counts", axes=["angle", "energy"])
+    with h5py.File(path, "r+") as file:
+        factors = {f"{prefix}scaling_factor": 0.5, f"{prefix}offset": [3]}
+        file["entry/data"].update(factors, angle_scaling_factor=2.0)
+    assert_reads(path, (X + 3) * 0.5)
+    assert labels(path) == {"angle": list(range(0, 80, 2))}
+
+
+def test_hyperspys_navigation_axes_count_the_rows():
+    with h5py.File("x.hspy", "w") as file:
+        signal = file.create_group("Experiments/map")
+        signal["data"], signal["learning_results/factors"] = X.reshape(5, 8, 12), X
+        for number, name in enumerate(("y", "x", "energy")):
+            marks = {"name": name, "navigate": number < 2, "offset": 10.0, "scale": 0.5}
+            signal.create_group(f"axis-{number}").attrs.update(marks, units="_None_")
+    assert_reads("x.hspy", X)
+    assert labels("x.hspy")["x"] == [10 + at / 2 for at in range(8)] * 5
+    assert open_source("x.hspy").features.coords["energy"].values[-1] == 15.5

@@ -1,8 +1,10 @@
 """AnnData, 10x Genomics and loom, and sparse matrices on disk."""
 
+import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import anndata
 import h5py
@@ -109,6 +111,63 @@ def test_loom_layers_flags_and_weights():
     pca = StreamingPCA(3, columns="Selected").fit(source, sample_weight="weight")
     assert_exact(pca, 2 * X * (np.arange(12) % 2), sample_weight=np.arange(40) % 3)
     assert labels(source) == {"obs_names": CELLS}
+
+
+def test_loom_over_a_file_object_is_still_by_cell():
+    with h5py.File(io.BytesIO(Path(write_loom("x.loom", X)).read_bytes())) as file:
+        assert_reads(file["matrix"], X)
+        assert labels(file["matrix"]) == {"obs_names": CELLS}
+
+
+@pytest.mark.parametrize("group", ["mod/rna", "tables/cells"])
+def test_an_anndata_below_the_root_keeps_its_annotations(group):
+    data = cells(sparse.csr_matrix(X), obsm={"X_umap": X[:, :2]})
+    data.obs["weight"], data.var["chosen"] = np.arange(40) % 3, np.arange(12) % 2
+    with h5py.File("x.h5", "w") as file:
+        anndata.io.write_elem(file, group, data)
+        file.attrs["encoding-type"] = "MuData" if group == "mod/rna" else "dict"
+    for key in (f"{group}/X", group, *[None, "rna"] * (group == "mod/rna")):
+        source = open_source("x.h5", key=key)
+        assert (source.features.names.tolist(), labels(source)) == (GENES, {"obs_names": CELLS})
+    pca = StreamingPCA(3, columns="chosen").fit(source, sample_weight="weight")
+    assert_exact(pca, X * (np.arange(12) % 2), sample_weight=np.arange(40) % 3)
+    pca.transform_to(source, "scores.h5ad")
+    assert anndata.read_h5ad("scores.h5ad").obs.equals(data.obs)
+
+
+def write_sparse(file, key, matrix):
+    file.update({f"{key}/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")})
+
+
+def test_h5seurat():
+    with h5py.File("x.h5seurat", "w") as file:
+        file.attrs["active.assay"], file["cell.names"] = ["RNA"], CELLS
+        write_sparse(file, "assays/RNA/counts", sparse.csc_array(X.T))
+        file["assays/RNA"].update({"features": GENES, "variable.features": GENES[:5]})
+        file["assays/RNA"].update({"scale.data": X[:, 3:6], "scaled.features": GENES[3:6]})
+        file["reductions/umap/cell.embeddings"] = X[:, :2].T
+        file["meta.data/kind/levels"], file["meta.data/kind/values"] = ["B", "T"], [1, 2] * 20
+    expected = {None: X, "assays/RNA/scale.data": X[:, 3:6], "reductions/umap": X[:, :2]}
+    for key, values in expected.items():
+        source = open_source("x.h5seurat", key=key)
+        assert_reads(source, values)
+        assert labels(source) == {"obs_names": CELLS}
+        assert source.first.per_row("kind").read(range(40)).tolist() == ["B", "T"] * 20
+    features = open_source("x.h5seurat").features
+    assert features.names[features.flags["variable.features"]].tolist() == GENES[:5]
+
+
+def test_biom_has_a_row_for_each_sample():
+    with h5py.File("x.biom", "w") as file:
+        write_sparse(file, "observation/matrix", sparse.csr_array(X.T))
+        write_sparse(file, "sample/matrix", sparse.csc_array(X.T))
+        file["observation/ids"], file["sample/ids"] = GENES, CELLS
+        file["sample/metadata/depth"] = np.arange(40)
+    for key in (None, "observation/matrix"):
+        source = open_source("x.biom", key=key)
+        assert_reads(source, X)
+        assert (source.features.names.tolist(), labels(source)) == (GENES, {"obs_names": CELLS})
+        assert source.first.per_row("depth").read(range(40)).tolist() == list(range(40))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])

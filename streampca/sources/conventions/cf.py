@@ -126,7 +126,8 @@ def _outline(name: str, node: Node) -> Coordinate:
 
 def _values(packing: Packing | None, node: Node, rows: slice = ALL) -> Array:
     values = np.asarray(node.read(rows))
-    if _is_spelled_out(node):
+    # netCDF4-python joins the letters itself where the variable names their encoding.
+    if _is_spelled_out(node) and values.dtype == "S1":
         values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
     if node.attribute("dtype") == "bool":  # NetCDF has no booleans: this is xarray's mark.
         return values.astype(bool)

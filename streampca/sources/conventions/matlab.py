@@ -27,8 +27,9 @@ def candidates(root: Node) -> list[Node]:
     if len(found) != 1:
         return found
     # What cell arrays and tables hold lies under `#refs#`, and may be the data too.
-    held = (node for node in arrays if node.key.startswith("#refs#"))
-    return found + [node for node in held if plain.size(node) > plain.size(found[0])]
+    others = [node for node in arrays if node.key.startswith("#refs#")]
+    others += filter(plain.is_complex, plain.leaves(root))
+    return found + [node for node in others if plain.size(node) > plain.size(found[0])]
 
 
 def _is_matrix(node: Node) -> bool:
@@ -40,6 +41,8 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     if not _is_numeric(node):
         kind = "empty" if node.attribute("MATLAB_empty") else node.attribute("MATLAB_class")
         raise InputError(f"{node}: this MATLAB array is {kind}, not numbers. Choose another key.")
+    if node.shape is None and "data" not in node:
+        raise InputError(f"{node}: this sparse array holds only zeros. Choose another key.")
     if node.shape is None:
         return plain.sparse_input(node, reading, by_row=False, members=("data", "ir", "jc"))
     return plain.plain_input(str(node), Reversed.of(node.stored()), reading)

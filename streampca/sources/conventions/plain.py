@@ -58,10 +58,10 @@ def candidates(root: Node) -> list[Node]:
     if len(found) != 1:
         return found
     # Complex data cannot be read, but that does not make a small matrix beside it the data.
-    return found + [node for node in arrays if _is_complex(node) and size(node) > size(found[0])]
+    return found + [node for node in arrays if is_complex(node) and size(node) > size(found[0])]
 
 
-def _is_complex(node: Node) -> bool:
+def is_complex(node: Node) -> bool:
     if len(node.shape or ()) < 2:
         return False
     return node.dtype.kind == "c" or node.dtype.names == ("real", "imag")

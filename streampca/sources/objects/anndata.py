@@ -1,4 +1,4 @@
-"""AnnData objects: in memory, backed, lazy or views."""
+"""AnnData and MuData objects: in memory, backed, lazy or views."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,6 +42,18 @@ def open_anndata(
         lookup=partial(_obs_column, data.obs),
         frames=partial(_frames, data.obs, var),
     )
+
+
+def modality(data: Any, reading: Reading) -> tuple[Any, Reading]:
+    """The AnnData that a key names in a MuData object, and the reading with the rest of that key."""
+    key = reading.key or reading.habit.key or ""
+    name, _, rest = key.removeprefix("mod/").partition("/")
+    if name in data.mod:
+        habit = replace(reading.habit, key=rest or None)
+        return data.mod[name], replace(reading, key=rest or None, habit=habit)
+    if len(data.mod) == 1 and not reading.required_key:
+        return next(iter(data.mod.values())), reading
+    raise InputError(f"{NAME}: choose one of its modalities with key=: {listing(data.mod, 20)}.")
 
 
 def _in_memory(frame: Any) -> Any:
