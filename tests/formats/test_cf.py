@@ -138,9 +138,9 @@ def test_an_open_variable_keeps_its_mask_and_its_settings():
 def test_weights_along_another_axis_of_that_length_are_refused():
     data = xr.Dataset({"v": (("time", "x"), X[:12]), "w": ("x", np.arange(12.0))})
     data.to_netcdf("x.nc")
-    for given in (data, "x.nc"):
+    for form in (data, "x.nc"):
         with pytest.raises(InputError, match="'w'"):
-            StreamingPCA(3).fit(given, sample_weight="w")
+            StreamingPCA(3).fit(form, sample_weight="w")
 
 
 def test_axes_by_name_and_weights_by_key():

@@ -24,7 +24,7 @@ def test_a_given_layer_is_never_replaced_by_x():
     for given in (with_layer, save_cells(with_layer, "a.h5ad")):
         pca = StreamingPCA(3).fit(open_source(given, key="layers/counts"))
         for later in (cells(X), save_cells(cells(X), "b.h5ad")):
-            with pytest.raises(InputError, match="no (array )?'layers/counts'"):
+            with pytest.raises(InputError, match=r"no (array )?'layers/counts'"):
                 pca.transform(later)
         np.testing.assert_allclose(pca.transform(with_layer), pca.transform(2 * X), atol=1e-4)
 

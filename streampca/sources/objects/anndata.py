@@ -45,7 +45,7 @@ def open_anndata(
 
 
 def modality(data: Any, reading: Reading) -> tuple[Any, Reading]:
-    """The AnnData that a key names in a MuData object, and the reading with the rest of that key."""
+    """The AnnData that a key names in a MuData object, and a reading with the rest of the key."""
     key = reading.key or reading.habit.key or ""
     name, _, rest = key.removeprefix("mod/").partition("/")
     if name in data.mod:

@@ -7,7 +7,6 @@ may be in memory, on a server or open for writing.
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,7 +74,7 @@ class _OpenNode(Node):
 
     @property
     def reopen(self) -> Callable[[], AbstractContextManager[Node]]:
-        return partial(nullcontext, _OpenNode(self.dataset, "", self.dataset))
+        return lambda: nullcontext(_OpenNode(self.dataset, "", self.dataset))
 
     @property
     def implied_fill(self) -> Any:
