@@ -138,3 +138,14 @@ def test_the_copy_of_a_lazy_frame_goes_with_its_source(monkeypatch):
     del source
     gc.collect()
     assert os.listdir("scratch") == []
+
+
+@pytest.mark.parametrize("vectors", [list(X), X.tolist(), X.astype(int).tolist()])
+def test_a_store_with_pickled_vectors_does_not_give_its_labels_instead(vectors):
+    frame = pd.DataFrame({"label": IDS, "word": ["a", np.nan] * 20})
+    frame.assign(tags=[["a"]] * 40).to_hdf("words.h5", key="frame")
+    assert_reads("words.h5", IDS)
+    frame.assign(v=vectors).to_hdf("x.h5", key="frame")
+    with pytest.raises(InputError, match="pickle"):
+        open_source("x.h5")
+    assert_reads(open_source("x.h5", id_columns="v"), IDS)

@@ -1,9 +1,12 @@
 """The lists, tuples, texts and numbers that a pickle spells out. It is listed, and never run."""
 
 import pickletools
+from itertools import dropwhile, islice
 from typing import Any
 
 _VALUES = ("UNICODE", "STRING", "INT", "LONG", "FLOAT", "NONE")
+# Enough of a pickle's steps to reach each column of the first rows.
+_FIRST_STEPS = 10_000
 
 
 def literal(pickled: bytes) -> Any:
@@ -29,3 +32,17 @@ def literal(pickled: bytes) -> Any:
         else:
             break
     return stack[0] if code.name == "STOP" else None
+
+
+def holds_numbers(pickled: bytes) -> bool:
+    """Whether a pickled array of objects starts with floats, booleans or vectors."""
+    steps = ((code.name, argument) for code, argument, _ in pickletools.genops(pickled))
+    # The array's own type and shape come before the list of its items.
+    items = islice(dropwhile(lambda step: step[0] != "EMPTY_LIST", steps), 1, _FIRST_STEPS)
+    starts_list = False
+    for name, argument in items:
+        is_float = name == "BINFLOAT" and argument == argument  # NaN is also a missing text.
+        if is_float or name in ("NEWTRUE", "NEWFALSE") or (starts_list and "BININT" in name):
+            return True
+        starts_list = name == "EMPTY_LIST" or (starts_list and name in ("MEMOIZE", "MARK"))
+    return False

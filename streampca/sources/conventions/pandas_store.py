@@ -14,14 +14,14 @@ from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
 from streampca.locations import retrying
 from streampca.sources.conventions import cf, plain
-from streampca.sources.conventions.literals import literal
+from streampca.sources.conventions.literals import holds_numbers, literal
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix
 from streampca.sources.tables.choice import table_input
 from streampca.sources.tables.columns import SAMPLE_ROWS, Column, Kind
-from streampca.sources.tables.rule import choose
+from streampca.sources.tables.rule import MANY_FLOATS, choose
 
 # By how the stored name of a column's type starts.
 _KINDS = {
@@ -69,7 +69,11 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
         return cf.read(root, node, reading)
     index, columns = _fixed_columns(node) if form == "frame" else _table_columns(node)
     stored = columns + index
-    described = [one.described() for one in columns]
+    pickled = _pickled_numbers(root, columns, reading) if form == "frame" else set()
+    described = [
+        Column(str(one.name), Kind.PICKLED) if one.key in pickled else one.described()
+        for one in columns
+    ]
     described += [Column(str(one.name), Kind.OTHER, role="the index") for one in index]
     # Here the key has chosen the frame, and does not name a column.
     habit = replace(reading.habit, key=None, key_was_given=False)
@@ -87,6 +91,16 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
     if any(one.name is None for one in features):  # Their names are objects in a pickle.
         opened = replace(opened, features=replace(opened.features, names=None))
     return replace(opened, labels=_level_labels(node) | dict(opened.labels))
+
+
+def _pickled_numbers(root: Node, columns: list[_Column], reading: Reading) -> set[str]:
+    """The blocks of objects that may hold the real features. One pickle has all their columns."""
+    floats = sum(one.kind.startswith("float") for one in columns)
+    if floats >= MANY_FLOATS or reading.habit.width is not None:
+        return set()  # The features are plain to see, and a pickle can only be read whole.
+    blocks = {one.key for one in columns if root[one.key].dtype.kind == "O"}
+    blocks -= {one.key for one in columns if one.name in (reading.id_columns or ())}
+    return {key for key in blocks if any(holds_numbers(bytes(row)) for row in root[key].read())}
 
 
 def _sample(root: Node, columns: list[_Column], at: int) -> list[Any]:

@@ -29,16 +29,23 @@ class ArrowTable:
     #: Columns that a partitioned folder keeps in its names, as in `day=3/`.
     partitions: Sequence[str] = ()
 
+    @cached_property
+    def _notes(self) -> dict[str, Any]:
+        return self.schema.pandas_metadata or {}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return self.schema.names
+
     def choose(self, reading: Reading, outside: Sequence[Column] = ()) -> Choice:
         """`outside` are labels that the stream does not hold. They follow its own columns."""
         columns = [
             column._replace(role="a partition") if column.name in self.partitions else column
-            for column in columns_of(self.schema)
+            for column in columns_of(self.schema, self._notes)
         ]
-        names = self.schema.names
 
         def sample(at: int) -> list[Any]:
-            return self.stream.sample(names[at], columns[at].kind)
+            return self.stream.sample(self._names[at], columns[at].kind)
 
         # They are labels whatever names them, since the matrix cannot read them.
         named = reading.named_features
@@ -53,9 +60,9 @@ class ArrowTable:
         outside: dict[str, Label] | None = None,
     ) -> tuple[Input, str]:
         """The input, and the name of its column of vectors if it has one."""
-        known = set(self.schema.names)
+        known = set(self._names)
         partitions = {name: label for name, label in (outside or {}).items() if name not in known}
-        counted = _range_index(self.schema, self.stream.parts.edges[-1])
+        counted = _range_index(self._notes, self.stream.parts.edges[-1])
         counted = {name: label for name, label in counted.items() if name not in known}
         roles = dict.fromkeys(counted, "the index") | dict.fromkeys(partitions, "a partition")
         choice = self.choose(
@@ -70,16 +77,16 @@ class ArrowTable:
         place = self.stream.place
         return table_input(
             f"{place}:{choice.key}" if choice.key else str(place),
-            matrix(self.stream, self.schema.names, choice),
+            matrix(self.stream, self._names, choice),
             choice,
             partial(_label_at, self.stream, sources),
             attrs={"streampca": written.decode()} if written else {},
         ), choice.key
 
 
-def _range_index(schema: Any, rows: int) -> dict[str, Label]:
+def _range_index(notes: dict[str, Any], rows: int) -> dict[str, Label]:
     """pandas stores an evenly spaced index as its ends. It is a label unless it only counts."""
-    for index in (schema.pandas_metadata or {}).get("index_columns", []):
+    for index in notes.get("index_columns", []):
         if isinstance(index, dict) and index.get("kind") == "range":
             values, name = range(index["start"], index["stop"], index["step"]), index["name"]
             if len(values) == rows and (name is not None or values != range(rows)):

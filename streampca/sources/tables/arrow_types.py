@@ -15,9 +15,8 @@ pa = require("pyarrow", "Reading Arrow and Parquet")
 PERIOD = "pandas.period"
 
 
-def columns_of(schema: Any) -> list[Column]:
-    """With what pandas and streampca noted in the schema about their own columns."""
-    notes = schema.pandas_metadata or {}
+def columns_of(schema: Any, notes: dict[str, Any]) -> list[Column]:
+    """`notes` are pandas' own about the columns. streampca also notes the labels of its scores."""
     index = notes.get("index_columns", [])
     written = json.loads((schema.metadata or {}).get(b"streampca_labels", "[]"))
     # Parquet gives categories that are numbers back as plain numbers.

@@ -32,6 +32,8 @@ class Kind(Enum):
     CATEGORY = auto()
     #: Records, and lists of anything but numbers.
     NESTED = auto()
+    #: Numbers or vectors in a pickle, which is never run.
+    PICKLED = auto()
     OTHER = auto()
 
 
@@ -79,8 +81,10 @@ def index_name(name: Any, level: int, levels: int) -> str:
 
 def vector_length(value: Any) -> int:
     """Of a list, an array of any rank, a Spark vector, or a tensor of variable shape."""
+    if isinstance(value, list):
+        return sum(map(vector_length, value))
     if not isinstance(value, dict):
-        return int(np.size(value))
+        return getattr(value, "size", 1)
     if "data" in value:
         return len(value["data"])
     return int(value["size"]) if value["type"] == 0 else len(value["values"])

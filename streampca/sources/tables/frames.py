@@ -34,7 +34,7 @@ def open_frame(frame: Any, reading: Reading) -> Input:
         matrix: Matrix = HeldMatrix.of(_converted(features, choice.vector_width, choice.dtype))
     else:
         matrix = FrameMatrix(features.shape, choice.dtype, features)
-    opened = table_input("X", matrix, choice, partial(_label_at, frame))
+    opened = table_input("X", matrix, choice, partial(_label_at, values_at))
     return _with_numbered_columns(opened, frame, choice, reading)
 
 
@@ -72,14 +72,15 @@ def open_dask_frame(frame: Any, reading: Reading) -> Input:
 
 def _choose(frame: Any, levels: int, values_at: Callable[[int], Any], reading: Reading) -> Choice:
     """The frame's columns are followed by the levels of its index."""
-    plain = {
-        kind: Column.of("", kind) for kind in set(frame.dtypes) if pandas_values.is_plain(kind)
-    }
+    dtypes = frame.dtypes.tolist()
+    plain = {one: Column.of("", one) for one in set(dtypes) if pandas_values.is_plain(one)}
     columns = [
-        Column(str(name), *plain[dtype][1:])
-        if dtype in plain
-        else pandas_values.column_of(str(name), _typed(frame, at, dtype, values_at))
-        for at, (name, dtype) in enumerate(frame.dtypes.items())
+        Column(name, known.kind, known.dtype)
+        if (known := plain.get(dtype))
+        else pandas_values.column_of(name, _typed(frame, at, dtype, values_at))
+        for at, (name, dtype) in enumerate(
+            zip(map(str, frame.columns.tolist()), dtypes, strict=True)
+        )
     ]
     names = frame.index.names if levels > 1 else [frame.index.name][:levels]
     for level, name in enumerate(names):
@@ -146,8 +147,8 @@ def _with_numbered_columns(opened: Input, frame: Any, choice: Choice, reading: R
     return opened
 
 
-def _label_at(frame: Any, at: int) -> Label:
-    return pandas_values.label_of(_values_at(frame, at))
+def _label_at(values_at: Callable[[int], Any], at: int) -> Label:
+    return pandas_values.label_of(values_at(at))
 
 
 def column_label(frame: Any, name: str) -> Label | None:
@@ -166,7 +167,10 @@ class _DaskLabels:
         count = len(self.frame.columns)
         own = [at for at in self.positions if at < count]
         held = self.frame.iloc[:, own].compute()
-        return {at: _label_at(held, place) for place, at in enumerate([*own, count])}
+        return {
+            at: pandas_values.label_of(_values_at(held, place))
+            for place, at in enumerate([*own, count])
+        }
 
     def read(self, at: int, rows: range) -> Array:
         return self._labels[at].read(rows)

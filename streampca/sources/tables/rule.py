@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from streampca.errors import InputError, listing
@@ -24,7 +25,7 @@ _NUMBER = r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?"
 _NUMBER_TEXT = re.compile(rf"\s*{_NUMBER}\s*")
 _VECTOR_TEXT = re.compile(rf"\[\s*{_NUMBER}[,\s][-+.,\deE\s]*\]")
 # Embeddings often have a few scores or prices beside them. This many floats are data of their own.
-_MANY_FLOATS = 5
+MANY_FLOATS = 5
 _REASONS = {
     Kind.VECTOR: "lists that were not chosen",
     Kind.BLANK: NO_VALUES,
@@ -32,6 +33,7 @@ _REASONS = {
     Kind.TIME: "dates or times",
     Kind.CATEGORY: "categories",
     Kind.NESTED: "nested values",
+    Kind.PICKLED: "objects in a pickle",
     Kind.OTHER: "not numbers",
 }
 
@@ -61,16 +63,18 @@ def _labels_by_request(
     names = [column.name for column in columns]
     # A frame's columns may be named by numbers.
     given = None if reading.id_columns is None else tuple(map(str, reading.id_columns))
-    Reading(id_columns=given).label_columns(names, place)
+    if given:
+        Reading(id_columns=given).label_columns(names, place)
     ids = set(map(str, reading.habit.id_columns) if given is None else given)
-    plain = {column.name for column in columns if not column.role}
     reasons = {}
     for at, column in enumerate(columns):
         if column.name == reading.weight_key:
             reasons[at] = "the weights"
         elif column.name in ids:
             reasons[at] = "named in id_columns"
-        elif column.role and (column.name in plain or column.name not in reading.named_features):
+        elif column.role and (
+            column.name not in reading.named_features or names.count(column.name) > 1
+        ):
             reasons[at] = column.role
     return reasons
 
@@ -153,10 +157,10 @@ def _plausible(
     raise InputError(f"{place}: its features could be {found}. {advice}")
 
 
-def _are_rivals(columns: Sequence[Column], scalars: list[int], width: int) -> bool:
+def _are_rivals(columns: Sequence[Column], scalars: list[int], width: float) -> bool:
     """Whether the scalars are too many to be mere labels of vectors so long."""
     floats = sum(columns[at].kind is Kind.FLOAT for at in scalars)
-    return len(scalars) >= max(2, width) or floats >= _MANY_FLOATS
+    return len(scalars) >= max(2, width) or floats >= MANY_FLOATS
 
 
 def _own_width(columns: Sequence[Column], at: int, sample: Sampler) -> int:
@@ -191,6 +195,11 @@ def _check_scalars(
             raise InputError(
                 f"{place}: {name!r} holds complex numbers, and PCA needs real numbers. "
                 "Name it in id_columns to leave it out."
+            )
+        if kind is Kind.PICKLED and not is_settled and not _are_rivals(columns, scalars, inf):
+            raise InputError(
+                f"{place}: {name!r} is in a pickle that holds numbers, and no pickle is ever run. "
+                "Save the frame as Parquet, or name that column in id_columns to leave it out."
             )
         texts = sample(at) if kind is Kind.TEXT and not is_settled else []
         width = (
