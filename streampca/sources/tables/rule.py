@@ -83,7 +83,10 @@ def _scalars(
     columns: Sequence[Column], free: list[int], sample: Sampler, reading: Reading
 ) -> list[int]:
     """The features, if they are not a column of vectors."""
-    named, numbers, ids, blanks = reading.named_features, [], [], []
+    named = reading.named_features
+    numbers: list[int] = []
+    ids: list[int] = []
+    blanks: list[int] = []
     for at in free:
         name, kind = columns[at][:2]
         if name in named and kind not in (Kind.VECTOR, Kind.NESTED, Kind.COMPLEX, Kind.TIME):
