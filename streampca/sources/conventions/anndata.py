@@ -66,9 +66,8 @@ def read(holder: Node, node: Node, reading: Reading) -> Input:
     features = opened.features
     if on_genes:
         var = holder[var_key]
-        columns = {name: _column(holder, var, name, ALL) for name in _possible_flags(var)}
         names = plain_values(_column(holder, var, _index_name(var), ALL))
-        features = Features(features.shape, names, flags=flags_among(columns))
+        features = Features(features.shape, names, flags=flags_among(_possible_flags(holder, var)))
     return replace(
         opened,
         features=features,
@@ -94,11 +93,21 @@ def _index_name(frame: Node) -> str:
     return frame.attribute("_index") or _column_names(frame)[0]
 
 
-def _possible_flags(frame: Node) -> list[str]:
+def _possible_flags(holder: Node, frame: Node) -> dict[str, Array]:
     """The columns of numbers or of a few categories. Other text is slow to read."""
     if frame.shape is not None:
-        return [name for name in _column_names(frame) if is_real(frame.dtype[name])]
-    return [posixpath.basename(one.key) for one in frame.children() if _may_be_flag(one)]
+        records = frame.read()
+        found = {name: records[name] for name in _column_names(frame)}
+        found = {name: values for name, values in found.items() if is_real(values.dtype)}
+    else:
+        columns = {
+            posixpath.basename(one.key): one for one in filter(_may_be_flag, frame.children())
+        }
+        found = {
+            name: _column(holder, frame, name, ALL) if column.shape is None else column.read()
+            for name, column in columns.items()
+        }
+    return {name: _spelled(holder, frame, name, values) for name, values in found.items()}
 
 
 def _may_be_flag(column: Node) -> bool:
@@ -114,18 +123,25 @@ def _column(holder: Node, frame: Node, name: str, rows: slice) -> Array:
     column = frame.get(name)
     if column is None or column.shape is not None:
         values = frame.read(rows)[name] if column is None else column.read(rows)
-        categories = frame.get(f"__categories/{name}") or holder.get(f"uns/{name}_categories")
-        categories = categories if values.dtype.kind in "iu" else None
-    elif "codes" in column:
-        values, categories = column["codes"].read(rows), column["categories"]
-    else:
-        values = column["values"].read(rows)
-        null = {"b": False, "i": np.nan, "u": np.nan, "f": np.nan}.get(values.dtype.kind, "")
-        return np.where(column["mask"].read(rows), null, values)
-    if categories is None:
+        return _spelled(holder, frame, name, values)
+    if "codes" in column:
+        return _categories(column["categories"], column["codes"].read(rows))
+    values = column["values"].read(rows)
+    null = {"b": False, "i": np.nan, "u": np.nan, "f": np.nan}.get(values.dtype.kind, "")
+    return np.where(column["mask"].read(rows), null, values)
+
+
+def _spelled(holder: Node, frame: Node, name: str, values: Array) -> Array:
+    """In older files, whole numbers are codes if categories are stored apart from them."""
+    if values.dtype.kind not in "iu":
         return values
+    categories = frame.get(f"__categories/{name}") or holder.get(f"uns/{name}_categories")
+    return _categories(categories, values) if categories else values
+
+
+def _categories(categories: Node, codes: Array) -> Array:
     spelled = plain_values((categories.get("values") or categories).read(ALL))
-    return np.append(spelled, "" if spelled.dtype == object else np.nan)[values]
+    return np.append(spelled, "" if spelled.dtype == object else np.nan)[codes]
 
 
 def _obs_label(holder: Node, name: str) -> Label:
