@@ -204,7 +204,10 @@ class HDF5Node(Node):
 
     def stored(self) -> StoredArray:
         home = self._home.location
-        array = describe(self.handle, home, self.handle.name if home.is_remote else self.key)
+        key = self.handle.name if home.is_remote else self.key
+        # A companion is stamped with no storage options, so only one that needs none can be named.
+        is_companion = home != self.location and not home.storage_options
+        array = describe(self.handle, home, key, (home.path,) * is_companion)
         if self.shape and self.shape != array.shape:
             return Padded.of(array, self.shape, self._padding)
         return array
@@ -223,7 +226,7 @@ class HDF5Node(Node):
     @property
     def reopen(self) -> Callable[[], AbstractContextManager[Node]]:
         if not self.location.path:
-            return partial(nullcontext, node_of(self.handle))
+            return lambda: nullcontext(node_of(self.handle))
         return partial(open_hdf5, self.location)
 
     @property

@@ -47,22 +47,23 @@ _MOST_CHUNKS, _KEPT_TABLES = 2**21, 8
 _SMALL_CHUNK = 2**14
 
 
-def describe(dataset: h5py.Dataset, location: Location, key: str) -> StoredArray:
+def describe(
+    dataset: h5py.Dataset, location: Location, key: str, linked: tuple[str, ...] = ()
+) -> StoredArray:
     """A location with no path stands for a file that the user has open."""
     place, shape, dtype = f"{location}:{key}", dataset.shape, dataset.dtype
     chunks = dataset.chunks or (1,) * len(shape)
     load_filters(dataset, place)
     sources = sources_of(dataset, location, place)
+    others = linked + sources.files
     written = sources.written or written_in(dataset)
     reopen: Any = (
         partial(open_file, location) if location.path else partial(nullcontext, dataset.file)
     )
-    library = LibraryDataset(
-        shape, dtype, chunks, location, reopen, key, sources.files, written=written
-    )
+    library = LibraryDataset(shape, dtype, chunks, location, reopen, key, others, written=written)
     # Integers of odd widths and custom floats need HDF5's own conversion.
     usual_type = dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
-    if not location.path or sources.files or not usual_type:
+    if not location.path or others or not usual_type:
         return library
     if _lies_raw(dataset):
         return RawArray(shape, dtype, chunks, location, dataset.id.get_offset())

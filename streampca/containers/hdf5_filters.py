@@ -16,6 +16,8 @@ from streampca.errors import InputError
 SHUFFLE, CHECKSUM = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
 COMPRESSORS = {h5py.h5z.FILTER_DEFLATE: "zlib", 307: "bz2", 32001: "blosc", 32015: "zstd"}
 _LZ4, _BITSHUFFLE = 32004, 32008
+# Bitshuffle's fifth option: LZ4 or zstd. With any other, it does not compress.
+_BITSHUFFLE_CODECS = ((2,), (3,))
 # Blosc's seventh option names its inner codec. numcodecs is built without this one.
 _SNAPPY = 3
 
@@ -100,7 +102,7 @@ class Vetting:
                 return None if filters else size
             elif number == CHECKSUM:
                 data = data[:-4]
-            elif number == _LZ4 or (number == _BITSHUFFLE and any(options[4:5])):
+            elif number == _LZ4 or (number == _BITSHUFFLE and options[4:5] in _BITSHUFFLE_CODECS):
                 bounds.check_size(size := int.from_bytes(data[:8], "big"), self.most)
                 return None if filters else size
             elif number != SHUFFLE or any(entry[0] != CHECKSUM for entry in filters):

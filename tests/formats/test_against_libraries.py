@@ -75,14 +75,13 @@ class Draw:
             assert source.first.absent_chunks == total - len(stored)
 
 
-def with_unfiltered_edges(chunks):
-    """h5py has no name for this option, so it is set in the HDF5 that h5py has loaded."""
-    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    properties.set_chunk(chunks)
-    if sys.platform != "win32":
-        set_options = ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts
-        assert set_options(ctypes.c_int64(properties.id), 2) == 0
-    return properties
+def with_unfiltered_edges(dataset):
+    """The dataset made again. h5py has no name for this option, so it is set in HDF5 itself."""
+    properties, file = dataset.id.get_create_plist(), dataset.file
+    assert ctypes.CDLL(h5py.h5p.__file__).H5Pset_chunk_opts(ctypes.c_int64(properties.id), 2) == 0
+    kind, space = dataset.id.get_type(), dataset.id.get_space()
+    del file["X"]
+    return h5py.Dataset(h5py.h5d.create(file.id, b"X", kind, space, properties))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -91,11 +90,11 @@ def test_hdf5(seed):
     options = {"chunks": draw.chunks, "fillvalue": draw.pick(None, 7), **draw.pick(*HDF5_FILTERS)}
     options["maxshape"] = tuple(draw.pick(size, size + 9, None) for size in draw.shape)
     options["fill_time"] = draw.pick(None, None, "never")
-    if draw.pick(True, False, False):
-        options["dcpl"] = with_unfiltered_edges(draw.chunks)
     libver, user_block = draw.pick("earliest", "v108", "v110", "latest"), draw.pick(0, 0, 1024)
     with h5py.File("x.h5", "w", libver=(libver, "latest"), userblock_size=user_block) as file:
-        draw.write(file.create_dataset("X", draw.shape, draw.dtype, **options))
+        dataset = file.create_dataset("X", draw.shape, draw.dtype, **options)
+        plain_edges = draw.pick(True, False, False) and sys.platform != "win32"
+        draw.write(with_unfiltered_edges(dataset) if plain_edges else dataset)
     with h5py.File("x.h5") as file:
         expected = file["X"][...]
     draw.assert_reads("x.h5", expected)
@@ -237,6 +236,18 @@ def test_virtual_rows_with_nothing_behind_them():
     assert_reads(open_source(path, unwritten="skip"), expected)
 
 
+def test_a_growing_virtual_source_that_lags_behind_the_others():
+    layout = h5py.VirtualLayout((40, 12), "f4", maxshape=(None, 12))
+    for part, rows in enumerate((20, 18)):
+        path = write_h5(f"{part}.h5", counts()[part::2][:rows], maxshape=(None, 12))
+        source = h5py.VirtualSource(path, "X", (rows, 12), maxshape=(None, 12))
+        layout[part : h5py.h5s.UNLIMITED : 2] = source[0 : h5py.h5s.UNLIMITED]
+    with h5py.File("x.h5", "w") as file:
+        file.create_virtual_dataset("X", layout)
+    with pytest.raises(InputError, match="rows 37 to 37, so"):
+        open_source("x.h5")
+
+
 def uploaded(folder):
     fsspec.filesystem("memory").put(str(folder), f"/{folder.name}", recursive=True)
     return f"memory://{folder.name}"
@@ -253,6 +264,7 @@ def test_links_and_virtual_datasets_at_a_url(tmp_path):
     for path in ("links.h5", f"{url}/links.h5"):
         for key in ("entry/linked", "entry/soft"):
             assert_reads(open_source(path, key=key), counts())
+        assert open_source(path, key=key).first.origin.companions[0].endswith("/x.h5")
         with open_hdf5(Location.of(path)) as root:
             assert sorted(root["entry"].unreadable()) == ["circle", "lost"]
     with pytest.raises(InputError, match="other files"):
