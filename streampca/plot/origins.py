@@ -13,8 +13,9 @@ from streampca.errors import InputError, ModelError
 from streampca.model import Model
 from streampca.plot.basics import check_numbers
 from streampca.projection import Copy
+from streampca.sources.batches import is_batches
 from streampca.sources.input import Reading
-from streampca.sources.opening import as_source, is_batches
+from streampca.sources.opening import as_source
 from streampca.sources.source import Source
 
 
