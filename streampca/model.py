@@ -194,7 +194,8 @@ def check_enough_rows(rows: int, weight: float, dropped: int = 0) -> None:
         )
     found = "only one row is left (1 sample)" if rows else "no rows are left (0 samples)"
     cause = f" after leaving out {dropped:,} with missing values" if dropped else ""
-    raise InputError(f"PCA needs two or more rows of non-zero weight, and {found}{cause}.")
+    hint = " Check the sample axes (--sample-axes)." if rows and not dropped else ""
+    raise InputError(f"PCA needs two or more rows of non-zero weight, and {found}{cause}.{hint}")
 
 
 def column_factors(recipe: Recipe, squares: Array, columns: Array, divisor: float) -> Array:

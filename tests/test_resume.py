@@ -130,7 +130,16 @@ def endless():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_leaves_a_checkpoint(endless, number):
     process = start(
-        "fit", endless, "-o", "m.h5", "--rows", "0:200000000", "--checkpoint-every", "0"
+        "fit",
+        endless,
+        "-o",
+        "m.h5",
+        "--rows",
+        "0:200000000",
+        "--checkpoint-every",
+        "0",
+        "--unwritten",
+        "fill",
     )
     wait_for("m.h5.checkpoint", process)
     process.send_signal(number)
@@ -158,7 +167,7 @@ def test_a_signal_inside_a_long_decomposition_ends_it_and_keeps_the_sums(cli):
 )
 def test_an_interrupted_transform(cli, endless, out, name):
     cli.json("fit", write_h5("train.h5", make_data(100, 64)), "-o", "m.h5", "-k", 1)
-    process = start("transform", "m.h5", endless, "-o", out)
+    process = start("transform", "m.h5", endless, "-o", out, "--unwritten", "fill")
     wait_for(".*draft*/scores/c" if out == "s.zarr" else ".*draft*", process)
     process.send_signal(getattr(signal, name))
     process.communicate()

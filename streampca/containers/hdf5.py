@@ -205,8 +205,7 @@ class HDF5Node(Node):
     def stored(self) -> StoredArray:
         home = self._home.location
         key = self.handle.name if home.is_remote else self.key
-        # A companion is stamped with no storage options, so only one that needs none can be named.
-        is_companion = home != self.location and not home.storage_options
+        is_companion = home != self.location
         array = describe(self.handle, home, key, (home.path,) * is_companion)
         if self.shape and self.shape != array.shape:
             return Padded.of(array, self.shape, self._padding)

@@ -17,11 +17,10 @@ import numpy as np
 from streampca.arrays import Array
 from streampca.containers.base import ALL, Node, StoredArray
 from streampca.containers.bounds import check_loadable
-from streampca.containers.zarr_names import METADATA_FILES
 from streampca.errors import InputError
-from streampca.locations import Location
+from streampca.locations import ZARR_METADATA, Location
 
-__all__ = ["METADATA_FILES", "ZarrNode", "open_zarr", "store_at"]
+__all__ = ["ZarrNode", "open_zarr", "store_at"]
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def store_at(location: Location, read_only: bool) -> Any:
     if not location.is_remote:
         return LocalStore(location.path, read_only=read_only)
     kind = WebStore if _is_on_web(location) else FsspecStore
-    return kind.from_url(location.path, dict(location.storage_options or {}), read_only=read_only)
+    return kind.from_url(location.url, dict(location.storage_options or {}), read_only=read_only)
 
 
 def _is_on_web(location: Location) -> bool:
@@ -62,7 +61,7 @@ def _is_on_web(location: Location) -> bool:
 def _store_folder(location: Location) -> str:
     """Zipping a store often nests it in a folder."""
     with zipfile.ZipFile(location.path) as archive:
-        names = [name for name in archive.namelist() if posixpath.basename(name) in METADATA_FILES]
+        names = [name for name in archive.namelist() if posixpath.basename(name) in ZARR_METADATA]
     if not names:
         raise InputError(
             f"{location}: this zip holds no Zarr store. If it is a NumPy .npz, unzip it and give "

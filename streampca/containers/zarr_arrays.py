@@ -20,8 +20,7 @@ from streampca.containers.base import Reader, StoredArray, Tally
 from streampca.containers.chunks import ChunkReader, Tile
 from streampca.containers.zarr_guard import Guard
 from streampca.containers.zarr_index import ABSENT, Shards, endian, verified, written_in
-from streampca.containers.zarr_names import METADATA_FILES
-from streampca.locations import Location
+from streampca.locations import ZARR_METADATA, Location
 
 
 def describe(array: Any, location: Location | None, zipped: bool = False) -> StoredArray:
@@ -94,7 +93,7 @@ class _Files:
         else:
             # An array that is gone, or not mounted here, is not an array of absent chunks.
             folder = f"{self.store}/{self.prefix}"
-            if not any(os.path.exists(f"{folder}/{file}") for file in METADATA_FILES):
+            if not any(os.path.exists(f"{folder}/{file}") for file in ZARR_METADATA):
                 raise FileNotFoundError(folder)
             yield lambda numbers: _open_chunk(f"{self.store}/{name(numbers)}")
 

@@ -14,6 +14,7 @@ from streampca.model import Model
 from streampca.plot import origins
 from streampca.settings import Resources
 from streampca.sources.files import open_file
+from streampca.sources.gaps import with_gaps_marked
 from streampca.sources.input import Input, Reading
 from streampca.sources.source import Source, Span
 
@@ -41,7 +42,8 @@ def training_source(
 
 def _opened(model: Model, entry: Entry) -> Input:
     reading = Reading(None if entry.default_key else entry.key or None)
-    return open_file(Location.of(entry.name), model.recipe.reading(reading))
+    reading = model.recipe.reading(reading)
+    return with_gaps_marked(open_file(Location.of(entry.name), reading), reading)
 
 
 def _fitted_spans(inputs: Sequence[Input], entries: Sequence[Entry]) -> tuple[Span, ...]:

@@ -145,7 +145,8 @@ class Origin:
 
 
 def stamp_of(location: Location, companions: Sequence[str] = ()) -> str:
-    return "".join(place.stamp() for place in (location, *map(Location.of, companions)))
+    others = (Location.of(path, location.storage_options) for path in companions)
+    return "".join(place.stamp() for place in (location, *others))
 
 
 @dataclass(frozen=True, eq=False)

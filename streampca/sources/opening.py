@@ -14,6 +14,7 @@ from streampca.sources.input import Habit, Input, Reading, UnknownWidth
 from streampca.sources.objects import open_object
 from streampca.sources.source import Source
 from streampca.sources.stacking import made_alike
+from streampca.sources.tables.drift import naming_features, with_blanks_settled
 
 
 def open_source(
@@ -88,7 +89,8 @@ def open_files(locations: Sequence[Location], reading: Reading) -> Source:
         raise InputError("No input is left to read. Give one or more data files.")
     reading = replace(reading, alone=reading.alone and len(locations) == 1)
     place, first = _first_with_width(locations, reading)
-    later = replace(reading, habit=_habit(first, reading))
+    first = with_blanks_settled(first, locations, reading, open_file)
+    later = replace(naming_features(first, reading), habit=_habit(first, reading))
     inputs = (first if at == place else open_file(one, later) for at, one in enumerate(locations))
     return stack(made_alike(inputs, reading), reading)
 

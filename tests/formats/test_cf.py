@@ -168,7 +168,7 @@ def test_a_long_time_axis_is_read_in_parts():
 
 def test_another_grid_is_refused():
     field(X).to_netcdf("a.nc")
-    field(X).sortby("lat", ascending=False).to_netcdf("b.nc")
+    field(X).assign_coords(lat=[-50.0, 0.0, 30.0]).to_netcdf("b.nc")
     with pytest.raises(InputError, match=r"b\.nc.*'lat'"):
         open_source("?.nc")
 

@@ -132,3 +132,14 @@ def test_a_later_files_column_may_be_all_null():
 def test_compressed_stores(form, library):
     table(X).to_hdf("x.h5", key="frame", format=form, complib=library, complevel=5)
     assert_reads("x.h5", X)
+
+
+@pytest.mark.parametrize("blank", range(3))
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_any_file_may_have_a_column_of_nulls(blank, is_vector):
+    frame = pd.DataFrame({"label": 1.5, "c3": list(X)}) if is_vector else table(X)
+    for at in range(3):
+        part = frame.assign(note=None if at < 2 else "a", id=7.0 if at else 7, never=None)
+        (part.assign(c3=None) if at == blank else part).to_parquet(f"{at}.parquet")
+    gaps = np.where((np.arange(12) == 3) | is_vector, np.nan, X)
+    assert_reads("?.parquet", np.vstack([gaps if at == blank else X for at in range(3)]))
