@@ -48,7 +48,19 @@ def stacked(blocks: list[Block]) -> Block:
     return np.concatenate(blocks)
 
 
-def steps(span: range, step: int) -> Iterator[range]:
+def row_slice(block: Block, rows: slice) -> Block:
+    """A view of some rows. SciPy's own slicing would copy them."""
+    if not is_sparse(block):
+        return block[rows]
+    pointers = block.indptr[rows.start : rows.stop + 1]
+    stored = slice(pointers[0], pointers[-1])
+    view = type(block)((len(pointers) - 1, block.shape[1]), dtype=block.dtype)
+    view.data, view.indices = block.data[stored], block.indices[stored]
+    view.indptr = pointers - pointers[0]
+    return view
+
+
+def split_range(span: range, step: int) -> Iterator[range]:
     """Cut a range into runs of `step`; the last may be shorter."""
     for start in range(span.start, span.stop, step):
         yield range(start, min(start + step, span.stop))
@@ -82,8 +94,8 @@ def copy_into(target: Array, source: Array) -> None:
     # A strip reads few enough streams, and writes few enough lines, for both to stay in cache.
     target, source = (np.moveaxis(side, (reading, writing), (-2, -1)) for side in (target, source))
     height, width = target.shape[-2:]
-    for rows in steps(range(height), _STRIP_VALUES // min(width, 32)):
-        for columns in steps(range(width), max(32, _STRIP_VALUES // 4 // height)):
+    for rows in split_range(range(height), _STRIP_VALUES // min(width, 32)):
+        for columns in split_range(range(width), max(32, _STRIP_VALUES // 4 // height)):
             strip = (..., as_slice(rows), as_slice(columns))
             target[strip] = source[strip]
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from streampca.cli import values
-from streampca.cli.options import Means, Read
-from streampca.engine import export
+from streampca.cli.options import ReadingOptions, ResourceOptions
+from streampca.engine.apply import export
+from streampca.engine.execute.run import Run
 from streampca.engine.fitted import Fitted
-from streampca.engine.run import Run
 from streampca.errors import ModelError
-from streampca.locations import Location
-from streampca.model import Model
-from streampca.projection import lasting_steps
-from streampca.publish import Target
+from streampca.model.model import Model
+from streampca.model.operations import lasting_steps
 from streampca.settings import Resources
 from streampca.sources.files import find_files
 from streampca.sources.opening import open_files
+from streampca.storage.locations import Location
+from streampca.storage.publish import Target
 
 log = logging.getLogger("streampca")
 
@@ -40,12 +40,12 @@ def solved_model(location: Location, k: str | None, resources: Resources) -> Mod
 
 
 @dataclass(frozen=True)
-class Job:
+class ApplyCommand:
     model: str
     inputs: Sequence[str]
     output: str
-    read: Read
-    means: Means
+    read: ReadingOptions
+    resources: ResourceOptions
     k: str | None
     dtype: str | None
     shard: str | None
@@ -54,13 +54,13 @@ class Job:
 
     def write(self, name: str, missing: str | None = None) -> dict[str, Any]:
         """Write the "scores", the "data" or the "outliers"."""
-        run, given = Run(values.resources_of(self.means)), values.reading_of(self.read)
+        run, given = Run(values.resources_of(self.resources)), values.reading_of(self.read)
         home, out = (Location.of(path, given.storage_options) for path in (self.model, self.output))
         model = solved_model(home, self.k, run.resources).treating_gaps(missing)
         reading = export.reading_for(name, model, given)
         source = open_files(find_files(self.inputs, reading, unless_named=home), reading)
         # A shard must keep clear of the other shards' inputs too.
-        target = Target(out, self.overwrite, [home, *export.protected_by(source)])
+        target = Target(out, self.overwrite, [home, *source.locations])
         source = source.shard(*values.shard_of(self.shard)) if self.shard else source
         made_by = export.provenance(source.first.attrs, source.first.name).get("model_id")
         if name == "data" and made_by == model.id:

@@ -6,21 +6,21 @@ from cyclopts import App, Parameter
 
 from streampca.cli import words
 from streampca.cli.options import (
-    Common,
     DryRun,
     Dtype,
     Inputs,
     Interval,
-    Means,
+    MessageOptions,
     Missing,
     Model,
     NewModel,
     Output,
     Overwrite,
     Rank,
-    Read,
+    ReadingOptions,
+    ResourceOptions,
     Shard,
-    Statistics,
+    StatisticsOptions,
 )
 from streampca.cli.terminal import show
 from streampca.version import __version__
@@ -45,16 +45,22 @@ def fit(
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     checkpoint_every: Interval = 60,
-    statistics: Statistics = Statistics(),
-    read: Read = Read(),
-    means: Means = Means(),
-    common: Common = Common(),
+    statistics: StatisticsOptions = StatisticsOptions(),
+    read: ReadingOptions = ReadingOptions(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Fit a model. By default it retains 99% of the variance."""
     from streampca.cli import fitting
 
-    job = fitting.Job.of(output, n_components, statistics, read, means, checkpoint_every, dry_run)
-    show(fitting.fit(job, inputs, scores, partial, shard, overwrite), common.json, words.of_model)
+    command = fitting.ModelCommand.of(
+        output, n_components, statistics, read, resources, checkpoint_every, dry_run
+    )
+    show(
+        fitting.fit(command, inputs, scores, partial, shard, overwrite),
+        messages.json,
+        words.of_model,
+    )
 
 
 @app.command(sort_key=2)
@@ -68,16 +74,18 @@ def update(
     ] = False,
     dry_run: DryRun = False,
     checkpoint_every: Interval = 60,
-    statistics: Statistics = Statistics(),
-    read: Read = Read(),
-    means: Means = Means(),
-    common: Common = Common(),
+    statistics: StatisticsOptions = StatisticsOptions(),
+    read: ReadingOptions = ReadingOptions(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Add the rows that a model does not hold yet. An absent model is created."""
     from streampca.cli import fitting
 
-    job = fitting.Job.of(model, n_components, statistics, read, means, checkpoint_every, dry_run)
-    show(fitting.update(job, inputs, trust_appends), common.json, words.of_model)
+    command = fitting.ModelCommand.of(
+        model, n_components, statistics, read, resources, checkpoint_every, dry_run
+    )
+    show(fitting.update(command, inputs, trust_appends), messages.json, words.of_model)
 
 
 @app.command(sort_key=3)
@@ -88,16 +96,20 @@ def merge(
     partial: Annotated[bool, Parameter(help="Save the joined sums, without solving.")] = False,
     overwrite: Overwrite = False,
     storage_options: Annotated[str | None, Parameter(help="JSON for fsspec.")] = None,
-    means: Means = Means(),
-    common: Common = Common(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Join models or parts into the model of all their rows."""
     from streampca.cli import fitting
 
-    job = fitting.Job.of(
-        output, n_components, Statistics(), Read(storage_options=storage_options), means
+    command = fitting.ModelCommand.of(
+        output,
+        n_components,
+        StatisticsOptions(),
+        ReadingOptions(storage_options=storage_options),
+        resources,
     )
-    show(fitting.merge(job, models, partial, overwrite), common.json, words.of_model)
+    show(fitting.merge(command, models, partial, overwrite), messages.json, words.of_model)
 
 
 @app.command(sort_key=4)
@@ -112,15 +124,17 @@ def transform(
     shard: Shard = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    read: Read = Read(),
-    means: Means = Means(),
-    common: Common = Common(),
+    read: ReadingOptions = ReadingOptions(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Write the scores of some data."""
-    from streampca.cli.applying import Job
+    from streampca.cli.applying import ApplyCommand
 
-    job = Job(model, inputs, output, read, means, n_components, dtype, shard, overwrite, dry_run)
-    show(job.write("scores", missing), common.json, words.of_output)
+    command = ApplyCommand(
+        model, inputs, output, read, resources, n_components, dtype, shard, overwrite, dry_run
+    )
+    show(command.write("scores", missing), messages.json, words.of_output)
 
 
 @app.command(sort_key=5)
@@ -133,15 +147,17 @@ def inverse(
     shard: Shard = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    read: Read = Read(),
-    means: Means = Means(),
-    common: Common = Common(),
+    read: ReadingOptions = ReadingOptions(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Reconstruct data from its scores."""
-    from streampca.cli.applying import Job
+    from streampca.cli.applying import ApplyCommand
 
-    job = Job(model, scores, output, read, means, None, dtype, shard, overwrite, dry_run)
-    show(job.write("data"), common.json, words.of_output)
+    command = ApplyCommand(
+        model, scores, output, read, resources, None, dtype, shard, overwrite, dry_run
+    )
+    show(command.write("data"), messages.json, words.of_output)
 
 
 @app.command(sort_key=6)
@@ -156,15 +172,17 @@ def outliers(
     shard: Shard = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
-    read: Read = Read(),
-    means: Means = Means(),
-    common: Common = Common(),
+    read: ReadingOptions = ReadingOptions(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Write each row's T² and Q, and say how much of the data's variance the model retains."""
-    from streampca.cli.applying import Job
+    from streampca.cli.applying import ApplyCommand
 
-    job = Job(model, inputs, output, read, means, n_components, dtype, shard, overwrite, dry_run)
-    show(job.write("outliers", missing), common.json, words.of_output)
+    command = ApplyCommand(
+        model, inputs, output, read, resources, n_components, dtype, shard, overwrite, dry_run
+    )
+    show(command.write("outliers", missing), messages.json, words.of_output)
 
 
 @app.command(sort_key=7)
@@ -179,15 +197,15 @@ def report(
     ] = None,
     overwrite: Overwrite = False,
     storage_options: Annotated[str | None, Parameter(help="JSON for fsspec.")] = None,
-    means: Means = Means(),
-    common: Common = Common(),
+    resources: ResourceOptions = ResourceOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Write one HTML page that shows a model, and needs no network."""
     from streampca.cli import inspecting
 
-    read = Read(storage_options=storage_options)
-    found = inspecting.report(model, output, scores, color, overwrite, read, means)
-    show(found, common.json, words.of_report)
+    read = ReadingOptions(storage_options=storage_options)
+    found = inspecting.report(model, output, scores, color, overwrite, read, resources)
+    show(found, messages.json, words.of_report)
 
 
 @app.command(sort_key=8)
@@ -195,11 +213,11 @@ def info(
     path: Annotated[str, Parameter(help="A model, or data: a file, glob or URL.")],
     /,
     *,
-    read: Read = Read(),
-    common: Common = Common(),
+    read: ReadingOptions = ReadingOptions(),
+    messages: MessageOptions = MessageOptions(),
 ) -> None:
     """Describe a model, or list a data file's arrays and say which would be read."""
     from streampca.cli import inspecting
 
     found = inspecting.info(path, read)
-    show(found, common.json, words.of_data if "arrays" in found else words.of_model)
+    show(found, messages.json, words.of_data if "arrays" in found else words.of_model)

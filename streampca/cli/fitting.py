@@ -6,35 +6,37 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streampca.cli import values
-from streampca.cli.options import Means, Read, Statistics
-from streampca.engine import export
-from streampca.engine.fit import Fit
-from streampca.engine.fitted import Fitted, merged
-from streampca.engine.journal import Journal
-from streampca.engine.run import Run
+from streampca.cli.options import ReadingOptions, ResourceOptions, StatisticsOptions
+from streampca.engine import conductor
+from streampca.engine.apply import export
+from streampca.engine.execute.checkpoint import Checkpoint
+from streampca.engine.execute.run import Run
+from streampca.engine.fit.planned import PlannedFit
+from streampca.engine.fitted import Fitted
 from streampca.errors import BudgetError, ModelError, OutputError, SettingsError
-from streampca.locations import Location
-from streampca.publish import Target, locked
-from streampca.recipe import disagreement
+from streampca.model import archive
+from streampca.model.recipe import disagreement
+from streampca.model.sums import UnsolvedError
 from streampca.settings import Rank, Settings
 from streampca.sources.files import find_files
 from streampca.sources.input import Reading
 from streampca.sources.opening import open_files
 from streampca.sources.source import Source
-from streampca.state import UnsolvedError
+from streampca.storage.locations import Location
+from streampca.storage.publish import Target, locked
 from streampca.writers import writer_for
 
 Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Job:
-    """What the three commands have in common."""
+class ModelCommand:
+    """What the three commands have in messages."""
 
     model: Location
     #: The text of -k, if it was given.
     k: str | None
-    statistics: Statistics
+    statistics: StatisticsOptions
     reading: Reading
     run: Run
     dry_run: bool
@@ -44,19 +46,24 @@ class Job:
         cls,
         model: str,
         k: str | None,
-        statistics: Statistics,
-        read: Read,
-        means: Means,
+        statistics: StatisticsOptions,
+        read: ReadingOptions,
+        resources: ResourceOptions,
         interval: float = 60,
         dry_run: bool = False,
-    ) -> "Job":
+    ) -> "ModelCommand":
         if not interval >= 0:
             raise SettingsError(f"--checkpoint-every is {interval}. Use 0 or more seconds.")
         reading = values.reading_of(read, statistics)
         location = Location.of(model, reading.storage_options)
-        journal = Journal(_checkpoint_of(location), interval)
+        checkpoint = Checkpoint(_checkpoint_of(location), interval)
         return cls(
-            location, k, statistics, reading, Run(values.resources_of(means), journal), dry_run
+            location,
+            k,
+            statistics,
+            reading,
+            Run(values.resources_of(resources), checkpoint),
+            dry_run,
         )
 
     def rank(self, default: Rank = Settings.n_components) -> Rank:
@@ -76,7 +83,7 @@ class Job:
         target.check()
         with nullcontext() if self.model.is_remote else locked(self.model):
             target.check()
-            with self.run.journal.kept_on_failure():
+            with self.run.checkpoint.kept_on_failure():
                 yield
 
     def finish(self, fitted: Fitted) -> Summary:
@@ -94,97 +101,118 @@ def _sums_kept(error: UnsolvedError, fitted: Fitted, target: Target) -> BudgetEr
 
 
 def fit(
-    job: Job,
+    command: ModelCommand,
     inputs: Sequence[str],
     scores: str | None,
     partial: bool,
     shard: str | None,
     overwrite: bool,
 ) -> Summary:
-    part, run = values.shard_of(shard) if shard else None, job.run
-    job.rank()
-    if scores and (partial or part):
+    run, share = command.run, values.shard_of(shard) if shard else None
+    as_part, weights = partial or bool(share), command.statistics.sample_weight
+    command.rank()
+    if scores and as_part:
         raise SettingsError("A part has no scores. Run merge, and then transform.")
-    source = open_files(job.data_files(inputs), replace(job.reading, alone=not (partial or part)))
-    weights, protected = job.statistics.sample_weight, list(export.protected_by(source))
-    planned = Fit.of(source, job.settings(source), run.resources, weights, partial, part)
-    if job.dry_run:
+    source = open_files(command.data_files(inputs), replace(command.reading, alone=not as_part))
+    planned = conductor.plan(
+        source, command.settings(source), run.resources, weights, as_part, share
+    )
+    if command.dry_run:
         return planned.summary()
-    target, scores_target = Target(job.model, overwrite, protected), None
-    if scores:
-        location = Location.of(scores, job.reading.storage_options)
-        scores_target = Target(location, overwrite, [*protected, job.model])
-        writer_for(location)
-        scores_target.check()
-    with job.writing(target):
+    target = Target(command.model, overwrite, source.locations)
+    if not scores:
+        return command.finish(_fit_and_save(command, planned, target, as_part))
+
+    location = Location.of(scores, command.reading.storage_options)
+    scores_target = Target(location, overwrite, [*source.locations, command.model])
+    writer_for(location)
+    scores_target.check()
+    fitted = _left_by_earlier_run(planned, target) or _fit_and_save(command, planned, target, False)
+    summary, model = command.finish(fitted), fitted.solved(None, run.resources)
+    del fitted
+    projection = export.projection_of("scores", source, model)
+    written = export.export(Run(run.resources), "scores", projection, model, scores_target)
+    return summary | {"scores": written, "seconds": run.summary()["seconds"]}
+
+
+def _fit_and_save(
+    command: ModelCommand, planned: PlannedFit, target: Target, as_part: bool
+) -> Fitted:
+    with command.writing(target):
         try:
-            fitted = Fitted.of(
-                *((planned.sums(run), None) if partial or part else planned.solved(run))
-            )
+            fitted = conductor.fit(command.run, planned, as_part)
         except UnsolvedError as error:
-            raise _sums_kept(error, Fitted.of(error.state, None), target) from None
+            raise _sums_kept(error, Fitted.of(error.sums), target) from None
         fitted.save(target)
-    summary = job.finish(fitted)
-    if scores_target and (model := fitted.model):
-        del fitted
-        projection = export.projection_of("scores", source, model)
-        written = export.export(Run(run.resources), "scores", projection, model, scores_target)
-        summary |= {"scores": written, "seconds": run.summary()["seconds"]}
-    return summary
+    return fitted
 
 
-def update(job: Job, inputs: Sequence[str], trust_appends: bool) -> Summary:
-    if job.model.is_remote:
+def _left_by_earlier_run(planned: PlannedFit, target: Target) -> Fitted | None:
+    """The model of this same command, if that was stopped while it wrote the scores."""
+    if target.overwrite or not (target.location.exists() and archive.is_model(target.location)):
+        return None
+    fitted = Fitted.load(target.location)
+    return fitted if conductor.is_result_of(fitted, planned) else None
+
+
+def update(command: ModelCommand, inputs: Sequence[str], trust_appends: bool) -> Summary:
+    if command.model.is_remote:
         raise OutputError(
-            f"{job.model}: update must lock its model, so that must be a local file. "
+            f"{command.model}: update must lock its model, so that must be a local file. "
             "Update a local copy, and upload it."
         )
-    job.rank()
-    target, run = Target(job.model, overwrite=True), job.run
-    with nullcontext() if job.dry_run else job.writing(target):
-        fitted, source = _model_and_new_files(job, job.data_files(inputs))
-        weights = job.statistics.sample_weight
-        if job.dry_run:
-            return fitted.plan(run, source, weights)
+    command.rank()
+    target, run = Target(command.model, overwrite=True), command.run
+    weights = command.statistics.sample_weight
+    with nullcontext() if command.dry_run else command.writing(target):
+        fitted, source = _model_and_new_files(command, command.data_files(inputs))
+        if command.dry_run and source:
+            return conductor.plan_extension(run, fitted, source, weights).summary()
+        if command.dry_run:
+            return command.finish(fitted)
         if source:
-            fitted.add(run, source, weights, trust_appends, owned=True)
-        rank = job.rank(fitted.recipe.settings.n_components)
+            fitted = conductor.settled(fitted)
+            fitted = conductor.extend(run, fitted, source, weights, trust_appends, owned=True)
+        rank = command.rank(fitted.recipe.settings.n_components)
         try:
-            fitted.update(rank, run.resources, keep_count=job.k is None)
+            fitted = conductor.solve_as_update(fitted, rank, run.resources, command.k is None)
         except UnsolvedError as error:
             if fitted.model:  # The old model is worth more than the new sums.
                 raise BudgetError(error.finding) from None
             raise _sums_kept(error, fitted, target) from None
         if fitted.is_changed:
             fitted.save(target)
-    return job.finish(fitted)
+    return command.finish(fitted)
 
 
-def _model_and_new_files(job: Job, files: list[Location]) -> tuple[Fitted, Source | None]:
-    weight_key = job.statistics.sample_weight
-    if not job.model.exists():
-        source = open_files(files, job.reading)
-        return Fitted.empty(source, job.settings(source), weight_key), source
-    fitted = Fitted.load(job.model)
+def _model_and_new_files(
+    command: ModelCommand, files: list[Location]
+) -> tuple[Fitted, Source | None]:
+    weight_key = command.statistics.sample_weight
+    if not command.model.exists():
+        source = open_files(files, command.reading)
+        return conductor.empty(source, command.settings(source), weight_key), source
+    fitted = Fitted.load(command.model)
     recipe = fitted.recipe
-    recipe.check_settings(values.settings_of(job.statistics, recipe.features), "this command")
+    recipe.check_settings(values.settings_of(command.statistics, recipe.features), "this command")
     if weight_key not in (None, recipe.weight_key):
         raise disagreement("sample_weight", recipe.weight_key, weight_key, "this command")
-    return fitted, fitted.unseen(job.run, files, job.reading)
+    return fitted, conductor.unseen(command.run, fitted, files, command.reading)
 
 
-def merge(job: Job, patterns: Sequence[str], partial: bool, overwrite: bool) -> Summary:
-    files = find_files(patterns, job.reading, unless_named=job.model)
-    target = Target(job.model, overwrite, files)
+def merge(
+    command: ModelCommand, patterns: Sequence[str], partial: bool, overwrite: bool
+) -> Summary:
+    files = find_files(patterns, command.reading, unless_named=command.model)
+    target = Target(command.model, overwrite, files)
     target.check()
     if len({file.identity for file in files}) < len(files):
         raise ModelError("The parts overlap: one file is named twice. Give each part once.")
-    whole = merged(job.run, map(Fitted.load, files), list(map(str, files)))
-    rank = job.rank(whole.recipe.settings.n_components)
+    whole = conductor.merge(command.run, map(Fitted.load, files), list(map(str, files)))
     if not partial:
         try:
-            whole.solved(rank, job.run.resources)
+            whole.solved(command.rank(whole.recipe.settings.n_components), command.run.resources)
         except UnsolvedError as error:
             raise BudgetError(error.finding) from None
     whole.save(target)
-    return job.finish(whole) | {"parts": len(files)}
+    return command.finish(whole) | {"parts": len(files)}

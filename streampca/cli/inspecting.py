@@ -3,20 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
-from streampca import archive
 from streampca.cli import values
-from streampca.cli.options import Means, Read
+from streampca.cli.options import ReadingOptions, ResourceOptions
+from streampca.engine.execute.run import Run
 from streampca.engine.fitted import Fitted
-from streampca.engine.run import Run
 from streampca.errors import InputError, SettingsError
-from streampca.locations import Location
-from streampca.publish import Target
+from streampca.model import archive
 from streampca.sources.files import arrays_in, find_files
 from streampca.sources.input import Reading
 from streampca.sources.opening import open_files
+from streampca.storage.locations import Location
+from streampca.storage.publish import Target
 
 
-def info(path: str, read: Read) -> dict[str, Any]:
+def info(path: str, read: ReadingOptions) -> dict[str, Any]:
     reading = values.reading_of(read)
     files = find_files(path, reading)
     if len(files) == 1 and archive.is_model(files[0]):
@@ -59,19 +59,19 @@ def report(
     scores: str | None,
     color: str | None,
     overwrite: bool,
-    read: Read,
-    means: Means,
+    read: ReadingOptions,
+    resources: ResourceOptions,
 ) -> dict[str, Any]:
     from streampca.cli.applying import solved_file
-    from streampca.engine.export import protected_by, reading_for
+    from streampca.engine.apply.export import reading_for
     from streampca.report import write_report
 
     if color and not scores:
         raise SettingsError("--color needs --scores, whose points it colours.")
-    run, given = Run(values.resources_of(means)), values.reading_of(read)
+    run, given = Run(values.resources_of(resources)), values.reading_of(read)
     home, out = (Location.of(path, given.storage_options) for path in (model, output))
     solved = solved_file(home).for_curves(None, run.resources)
     reading = reading_for("data", solved, given)
     source = open_files(find_files(scores, reading), reading) if scores else None
-    target = Target(out, overwrite, [home, *(protected_by(source) if source else ())])
+    target = Target(out, overwrite, [home, *(source.locations if source else ())])
     return write_report(run, solved, archive.load_ledger(home), str(home), source, color, target)

@@ -38,7 +38,7 @@ Interval = Annotated[float, Parameter(help="The seconds between checkpoints.")]
 
 @Parameter(name="*", group=Group.create_ordered("Statistics"))
 @dataclass(frozen=True, kw_only=True)
-class Statistics:
+class StatisticsOptions:
     """An option that is not given is None, since `update` then takes the model's."""
 
     scale: bool | None = None
@@ -63,7 +63,7 @@ class Statistics:
 
 @Parameter(name="*", group=Group.create_ordered("Reading"))
 @dataclass(frozen=True, kw_only=True)
-class Read:
+class ReadingOptions:
     key: str | None = None
     "The array inside each file."
     sample_axes: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
@@ -82,7 +82,7 @@ class Read:
 
 @Parameter(name="*", group=Group.create_ordered("Resources"))
 @dataclass(frozen=True, kw_only=True)
-class Means:
+class ResourceOptions:
     memory: str | None = None
     "The budget of each process, as in 2GB. Default: half of what is allowed."
     workers: int | None = None
@@ -95,7 +95,7 @@ class Means:
 
 @Parameter(name="*", group=Group.create_ordered("Messages"))
 @dataclass(frozen=True, kw_only=True)
-class Common:
+class MessageOptions:
     json: bool = False
     "Print the result as one JSON object."
     debug: bool = False

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.cli.options import Means, Read, Statistics
+from streampca.cli.options import ReadingOptions, ResourceOptions, StatisticsOptions
 from streampca.errors import SettingsError
-from streampca.locations import reading
 from streampca.settings import Rank, Resources, checked_rank
 from streampca.sources.input import Reading
 from streampca.sources.labels import Features
+from streampca.storage.locations import read_errors
 
 
 def rank_of(text: str) -> Rank:
@@ -28,11 +28,13 @@ def shard_of(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def resources_of(means: Means) -> Resources:
-    return Resources(means.memory, means.workers, means.scheduler, means.progress)
+def resources_of(resources: ResourceOptions) -> Resources:
+    return Resources(resources.memory, resources.workers, resources.scheduler, resources.progress)
 
 
-def reading_of(read: Read, statistics: Statistics = Statistics()) -> Reading:
+def reading_of(
+    read: ReadingOptions, statistics: StatisticsOptions = StatisticsOptions()
+) -> Reading:
     axes = None if read.sample_axes is None else list(map(_number, _items(read.sample_axes)))
     id_columns = None if read.id_columns is None else _items(read.id_columns)
     rows = None if read.rows is None else _slice(read.rows)
@@ -43,7 +45,7 @@ def reading_of(read: Read, statistics: Statistics = Statistics()) -> Reading:
     return replace(given, named_features=named, weight_key=statistics.sample_weight)
 
 
-def settings_of(statistics: Statistics, features: Features) -> dict[str, Any]:
+def settings_of(statistics: StatisticsOptions, features: Features) -> dict[str, Any]:
     """The settings that were given."""
     given = {name: value for name, value in vars(statistics).items() if value is not None}
     given.pop("sample_weight", None)
@@ -65,7 +67,7 @@ def _columns(text: str, features: Features) -> Any:
 
 def _weights(text: str) -> Any:
     if text.startswith("@") and text.lower().endswith(".npy"):
-        with reading(text[1:]):
+        with read_errors(text[1:]):
             return np.load(os.path.expanduser(text[1:]), allow_pickle=False)
     return list(map(_number, _items(text)))
 
@@ -74,7 +76,7 @@ def _items(text: str) -> list[str]:
     """Items between commas, or with @FILE one on each line."""
     if not text.startswith("@"):
         return [item.strip() for item in text.split(",") if item.strip()]
-    with reading(text[1:], "cannot be read as UTF-8 text"):
+    with read_errors(text[1:], "cannot be read as UTF-8 text"):
         lines = Path(text[1:]).expanduser().read_text("utf-8-sig").splitlines()
     return [line.strip() for line in lines if line.strip()]
 

@@ -1,1 +1,1 @@
-"""Passes over a source: planning them, and running them as Dask graphs over ranges of rows."""
+"""Whole jobs, as passes over a source. `conductor` is where to start."""

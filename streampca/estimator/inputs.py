@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from streampca.sources.batches import each_batch, is_batches, on_host
 from streampca.sources.input import Reading
 from streampca.sources.objects import opener_of
 from streampca.sources.opening import as_source, names_files
-from streampca.sources.source import Source
+from streampca.sources.source import Source, Span
 
 
 def source_of(X: Any, reading: Reading) -> Source:
@@ -23,6 +24,20 @@ def source_of(X: Any, reading: Reading) -> Source:
     if not (plain or isinstance(X, Source) or issparse(X) or names_files(X) or opener_of(X)):
         X = check_array(on_host(X), allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
     return as_source(X, reading)
+
+
+def stacked_source(X: Any, reading: Reading) -> Source:
+    """A list of batches can be read again, as one matrix, and so every solver can take it."""
+    if not is_batches(X):
+        return source_of(X, reading)
+    spans: list[Span] = []
+    for number, (batch, naming) in enumerate(batches_of(X)):
+        with naming:
+            source = source_of(batch, replace(reading, alone=False))
+        reading = replace(reading, habit=source.habit)
+        for span in source.spans:
+            spans.append(Span(replace(span.input, name=f"Batch {number:,}"), span.rows))
+    return Source(tuple(spans), reading.habit)
 
 
 def batches_of(X: Any) -> Iterator[tuple[Any, AbstractContextManager[None]]]:

@@ -1,25 +1,33 @@
 """`StreamingPCA`: its parameters, and the ways to fit, extend and store it."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, clone
 
-from streampca.engine.fit import Fit
-from streampca.engine.fitted import Fitted, merged
-from streampca.engine.run import Run
-from streampca.errors import InputError
-from streampca.estimator.inputs import WeightStream, batches_of, source_of, weight_key
+from streampca.engine import conductor
+from streampca.engine.execute.checkpoint import Checkpoint
+from streampca.engine.execute.run import Run
+from streampca.engine.fitted import Fitted
+from streampca.errors import InputError, SettingsError
+from streampca.estimator.inputs import (
+    WeightStream,
+    batches_of,
+    source_of,
+    stacked_source,
+    weight_key,
+)
 from streampca.estimator.transforms import Transforms
-from streampca.locations import Location
-from streampca.publish import Target
+from streampca.model.sums import UnsolvedError
 from streampca.settings import STATISTICAL, Settings, checked_rank
 from streampca.sources.batches import is_batches
 from streampca.sources.files import find_files
 from streampca.sources.input import Reading
 from streampca.sources.opening import names_files
-from streampca.state import UnsolvedError
+from streampca.storage.locations import Location
+from streampca.storage.publish import Target
 
 _SETTINGS = tuple(field.name for field in fields(Settings))
 # Sums this small are loaded with the model, which then no longer needs its file.
@@ -61,6 +69,8 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         Default: the active client if there is one, else Dask's threads.
     progress : bool, optional
         Default: a bar in a terminal or notebook once a job has run for a second.
+    checkpoint : path, optional
+        Where a fit or an update of files saves its progress, so that the same call resumes.
     """
 
     def __init__(
@@ -79,6 +89,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         workers: int | None = None,
         scheduler: Any = None,
         progress: bool | None = None,
+        checkpoint: Any = None,
     ) -> None:
         self.n_components = n_components
         self.scale = scale
@@ -93,6 +104,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         self.workers = workers
         self.scheduler = scheduler
         self.progress = progress
+        self.checkpoint = checkpoint
 
     @property
     def _settings(self) -> Settings:
@@ -102,58 +114,71 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         named = self._settings.named_columns
         return Reading(named_features=named, weight_key=weight_key(sample_weight))
 
+    @contextmanager
+    def _running(self, X: Any) -> Iterator[Run]:
+        if self.checkpoint is not None and is_batches(X):
+            raise SettingsError("checkpoint cannot resume a stream of batches. Give it as files.")
+        location = None if self.checkpoint is None else Location.of(self.checkpoint)
+        run = Run(self._resources, Checkpoint(location))
+        with run.checkpoint.kept_on_failure():
+            yield run
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit on all the rows. The weights are frequencies: an array, or a per-row array's key."""
-        settings, run = self._settings, Run(self._resources)
-        if is_batches(X):
-            fitted = self._extended(None, run, X, sample_weight)
-        else:
-            source = source_of(X, replace(self._reading(sample_weight), alone=True))
-            try:
-                found = Fit.of(source, settings, run.resources, sample_weight).solved(run)
-            except UnsolvedError as error:
-                self._keep(Fitted.of(error.state, None, source), run)
-                raise
-            fitted = Fitted.of(*found, source)
-        fitted.solved(settings.n_components, run.resources)
+        settings = self._settings
+        with self._running(X) as run:
+            if is_batches(X) and not isinstance(X, list | tuple):
+                fitted = self._extended(None, run, X, sample_weight)
+            else:
+                source = stacked_source(X, replace(self._reading(sample_weight), alone=True))
+                planned = conductor.plan(source, settings, run.resources, sample_weight)
+                try:
+                    fitted = conductor.fit(run, planned)
+                except UnsolvedError as error:
+                    self._keep(Fitted.of(error.sums, inputs=source.locations), run)
+                    raise
+            fitted.solved(settings.n_components, run.resources)
         return self._keep(fitted, run)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows, and solve when a result is asked for. Files' rows are never added twice."""
-        run = Run(self._resources)
-        return self._keep(self._extended(vars(self).get("_state"), run, X, sample_weight), run)
+        with self._running(X) as run:
+            fitted = self._extended(vars(self).get("_state"), run, X, sample_weight)
+        return self._keep(fitted, run)
 
     def update(self, X: Any, sample_weight: Any = None, *, trust_appends: bool = False) -> Self:
         """Add rows and solve, so that scores keep their meaning: the same k, and the same signs.
 
         With `trust_appends`, the old rows of a file that has grown are not checked.
         """
-        run, earlier = Run(self._resources), vars(self).get("_state")
-        fitted = self._extended(earlier, run, X, sample_weight, trust_appends)
         rank = checked_rank(self.n_components)
-        same = fitted.model and fitted.model.recipe.settings.n_components == rank
-        fitted.update(rank, run.resources, keep_count=bool(same))
+        with self._running(X) as run:
+            fitted = self._extended(vars(self).get("_state"), run, X, sample_weight, trust_appends)
+            is_same_rank = bool(fitted.model and fitted.model.recipe.settings.n_components == rank)
+            fitted = conductor.solve_as_update(fitted, rank, run.resources, is_same_rank)
         return self._keep(fitted, run)
 
     def _extended(
-        self, earlier: Fitted | None, run: Run, X: Any, sample_weight: Any, trust: bool = False
+        self, fitted: Fitted | None, run: Run, X: Any, sample_weight: Any, trust: bool = False
     ) -> Fitted:
-        """A copy with more rows, so that a refusal leaves the estimator as it was."""
-        settings, fitted = self._settings, earlier and earlier.copy()
+        """With more rows. It is another object, so a refusal leaves the estimator as it was."""
+        settings, weights = self._settings, WeightStream(sample_weight, X)
+        given = Reading(named_features=settings.named_columns, weight_key=weight_key(sample_weight))
         if fitted:
             statistics = {name: getattr(settings, name) for name in STATISTICAL}
             fitted.recipe.check_settings(statistics, "the estimator")
-        given, weights = self._reading(sample_weight), WeightStream(sample_weight, X)
+            fitted = conductor.settled(fitted)
         for batch, naming in batches_of(X):
             with naming:
-                own = Run(run.resources)
+                own = Run(run.resources, run.checkpoint)
                 if fitted and names_files(batch) and isinstance(sample_weight, str | None):
-                    source = fitted.unseen(own, find_files(batch, given), given)
+                    source = conductor.unseen(own, fitted, find_files(batch, given), given)
                 else:
                     source = source_of(batch, fitted.recipe.reading(given) if fitted else given)
                 if source:
-                    fitted = fitted or Fitted.empty(source, settings, sample_weight)
-                    fitted.add(own, source, weights.take(source.shape[0]), trust)
+                    fitted = fitted or conductor.empty(source, settings, sample_weight)
+                    own_weights = weights.take(source.shape[0])
+                    fitted = conductor.extend(own, fitted, source, own_weights, trust)
                 run.absorb(own)
         weights.check_used_up()
         if fitted is None:
@@ -161,15 +186,14 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         return fitted
 
     def _keep(self, fitted: Fitted, run: Run) -> Self:
-        fitted.notes = run.summary()
-        self._state = fitted
+        self._state = replace(fitted, notes=run.summary())
         return self
 
     def merge(self, *others: "StreamingPCA") -> Self:
         """A new estimator, equal to one fit on the rows of this one and of the others."""
         run, parts = Run(self._resources), [self._fitted, *(one._fitted for one in others)]
         names = [f"model {number}" for number in range(1, len(parts) + 1)]
-        return clone(self)._keep(merged(run, parts, names), run)
+        return clone(self)._keep(conductor.merge(run, parts, names), run)
 
     def with_components(self, n_components: int | float | str | None) -> Self:
         """A new estimator with another k, with no pass over the data."""
@@ -201,19 +225,24 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.__sklearn_is_fitted__():
-            self._fitted.state()  # The file may be gone by the time that this is unpickled.
         state = dict(super().__getstate__())
+        if self.__sklearn_is_fitted__():
+            state["_state"] = self._fitted.as_plain()
         if hasattr(self.scheduler, "scheduler"):
             state["scheduler"] = self.scheduler.scheduler.address
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_state" in state:
+            self._state = Fitted.from_plain(state["_state"])
 
 
 def load(path: Any, storage_options: Any = None) -> StreamingPCA:
     """Read a model file. Large sums stay in it until an update, a merge or a larger k."""
     fitted = Fitted.load(Location.of(path, storage_options))
     if fitted.recipe.width <= _EAGER_COLUMNS:
-        fitted.state()
+        fitted.loaded()
     estimator = StreamingPCA(**fitted.recipe.settings.as_dict())
     estimator._state = fitted
     return estimator

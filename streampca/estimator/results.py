@@ -8,8 +8,8 @@ from sklearn.exceptions import NotFittedError
 
 from streampca.arrays import Array
 from streampca.engine.fitted import Fitted
-from streampca.model import Model
-from streampca.projection import covariance
+from streampca.model.model import Model
+from streampca.model.operations import covariance
 from streampca.settings import Resources, checked_rank
 
 # Python with NumPy, SciPy, h5py, Dask and scikit-learn loaded.
@@ -75,7 +75,7 @@ class Results:
     @property
     def mean_(self) -> Array:
         fitted = self._fitted
-        return fitted.state().mean() if fitted.is_stale else _read_only(self._model.mean)
+        return fitted.sums().mean() if fitted.is_stale else _read_only(self._model.mean)
 
     @property
     def var_(self) -> Array:

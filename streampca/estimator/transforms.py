@@ -10,18 +10,17 @@ import numpy as np
 from sklearn.base import TransformerMixin
 
 from streampca.arrays import Array
-from streampca.engine import export
-from streampca.engine.project import Projection
-from streampca.engine.run import Run
+from streampca.engine.apply import export
+from streampca.engine.apply.projection import Projection
+from streampca.engine.execute.run import Run
 from streampca.errors import InputError
 from streampca.estimator.inputs import batches_of, source_of
 from streampca.estimator.results import Results
-from streampca.locations import Location
-from streampca.projection import lasting_steps
-from streampca.publish import Target
+from streampca.model.operations import lasting_steps
 from streampca.sources.batches import is_batches
-from streampca.sources.lazy import LazyMatrix
 from streampca.sources.source import Source
+from streampca.storage.locations import Location
+from streampca.storage.publish import Target
 
 _READ_ONCE = (
     "fit_transform reads X twice, and an iterator can be read only once. Call fit, and then "
@@ -96,7 +95,7 @@ class Transforms(Results, TransformerMixin):
         if is_batches(X):
             return np.concatenate([results for _, results in self._each_batch(name, X)])
         projection = self._projection(name, X)
-        if isinstance(projection.feed.source.first.matrix, LazyMatrix):
+        if projection.feed.source.first.matrix.is_lazy:
             return projection.lazy()
         return projection.collect(Run(self._resources))
 

@@ -7,8 +7,8 @@ import numpy as np
 from streampca.arrays import MIB, Array, Block, is_sparse
 from streampca.moments.blas import add_lower
 from streampca.moments.float32 import EXACT_ROWS, Float32Products, Groups
+from streampca.moments.moments import Moments, add_squares, pooled_mean
 from streampca.moments.rows import Workspace, column_sums, scattered_rows, subtract
-from streampca.moments.summary import Moments, add_squares, pooled_mean
 
 #: Above this share of non-zero values, the dense product is the faster.
 DENSE_FILL = 0.18

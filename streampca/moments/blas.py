@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, as_slice, steps
+from streampca.arrays import Array, as_slice, split_range
 
 _STRIP = 256
 # On two threads, OpenBLAS's `syrk` overruns its buffer and crashes at about twice this size.
@@ -46,7 +46,7 @@ def syrk(
     k, stride, out_stride = map(_integer, (depth, max(1, rows.shape[1]), size))
     # Fortran sees each array transposed: its upper triangle is our lower one.
     forms = (b"T", b"N") if outer else (b"N", b"T")
-    for band in map(as_slice, steps(range(size), _WIDEST_SYRK)):
+    for band in map(as_slice, split_range(range(size), _WIDEST_SYRK)):
         n, own = _integer(band.stop - band.start), (rows[band] if outer else rows[:, band])
         operand, corner = (own.ctypes.data, stride), (out[band, band].ctypes.data, out_stride)
         _routine(f"{kind}syrk")(b"U", forms[0], n, k, alpha, *operand, beta, *corner)
@@ -61,7 +61,7 @@ def _integer(value: int) -> Any:
 
 
 def strips(size: int) -> Iterator[slice]:
-    return map(as_slice, steps(range(size), _STRIP))
+    return map(as_slice, split_range(range(size), _STRIP))
 
 
 def add_lower(total: Array, part: Array) -> None:

@@ -6,8 +6,9 @@ import numpy as np
 
 from streampca.arrays import Array, Block, is_sparse
 from streampca.moments.blas import strips
+from streampca.moments.missing import BadValue, left_out
+from streampca.moments.moments import Moments
 from streampca.moments.rows import Workspace, subtract, times
-from streampca.moments.summary import BadValue, Moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +99,14 @@ class Centring:
         self, bad: Array, rows: Array, columns: Array, shape: tuple[int, int], first_row: int
     ) -> Array:
         """The rows to leave out, given the values that are not finite and their places."""
-        gaps = np.bincount(rows, minlength=shape[0])
-        empty = gaps == shape[1]
-        for kind, wrong in (("infinity", np.isinf(bad)), ("gap", ~empty[rows])):
-            if wrong.any() and (kind == "infinity" or self.missing == "error"):
-                raise BadValue(kind, first_row + int(rows[wrong][0]), int(columns[wrong][0]))
-        return gaps > 0 if self.missing == "drop" else empty
+        if len(infinite := np.flatnonzero(np.isinf(bad))):
+            raise BadValue(
+                "infinity", first_row + int(rows[infinite[0]]), int(columns[infinite[0]])
+            )
+
+        def first_gap(row: int) -> tuple[int, int]:
+            return first_row + row, int(columns[np.searchsorted(rows, row)])
+
+        return left_out(
+            self.missing, np.bincount(rows, minlength=shape[0]), shape[1], first_gap
+        ).rows

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, as_slice, steps
+from streampca.arrays import Array, as_slice, split_range
 from streampca.moments.accumulator import typical_row
 from streampca.moments.blas import add_lower, syrk
+from streampca.moments.missing import absent_values
+from streampca.moments.moments import Moments
 from streampca.moments.rows import Workspace, subtract
-from streampca.moments.summary import BadValue, Moments
 
 _NO_GAP = np.iinfo(np.int64).max
 _STRIP_VALUES = 2**19
@@ -31,7 +32,6 @@ class GramSums:
     #: For each row: its gaps in the columns that have any value, and the first of those columns.
     gaps: Array
     first_gap: Array
-    absent_chunks: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,12 +84,8 @@ class Standardiser:
         return factors
 
     def _absent(self, block: Array, at: int) -> Array:
-        counted = (self.weights > 0)[:, np.newaxis]
-        if len(infinite := np.argwhere(np.isinf(block) & counted)):
-            raise BadValue(
-                "infinity", int(infinite[0, 0]), self.first_column + at + int(infinite[0, 1])
-            )
-        return np.isnan(block) | ~counted
+        counted = np.where((self.weights > 0)[:, np.newaxis], block, np.nan)
+        return absent_values(counted, range(len(block)), self.first_column + at)
 
     def _finish(self, values: Array, offset: Array, absent: Array | None) -> Array:
         subtract(values, offset, values)
@@ -136,7 +132,7 @@ def gram_sums(standardiser: Standardiser, rounded: bool, blocks: Iterable[Array]
 def _strips_of(block: Array) -> Iterator[Array]:
     """A few columns at a time, which stay in cache through the steps that standardise them."""
     step = max(128, _STRIP_VALUES // len(block) // 16 * 16)
-    return (block[:, as_slice(columns)] for columns in steps(range(block.shape[1]), step))
+    return (block[:, as_slice(columns)] for columns in split_range(range(block.shape[1]), step))
 
 
 def merge_sums(first: GramSums, second: GramSums, consume: bool) -> GramSums:
@@ -147,7 +143,6 @@ def merge_sums(first: GramSums, second: GramSums, consume: bool) -> GramSums:
         left.first_column,
         first.gaps + second.gaps,
         np.minimum(first.first_gap, second.first_gap),
-        first.absent_chunks + second.absent_chunks,
     )
 
 

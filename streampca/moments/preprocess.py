@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streampca.arrays import Array, Block, is_sparse
-from streampca.moments.summary import BadValue
+from streampca.moments.missing import BadValue
 
 _FUNCTIONS = {"log1p": np.log1p, "sqrt": np.sqrt}
 INVERSES = {"log1p": np.expm1, "sqrt": np.square}

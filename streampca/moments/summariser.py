@@ -1,12 +1,21 @@
-"""Summarising rows as they come: with weights, gaps, masks, and in blocks of any size."""
+"""Summarising rows as they come: with weights, gaps and masks, and in blocks of any size."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.arrays import MIB, Array, Block, as_slice, is_sparse, stacked, steps
+from streampca.arrays import MIB, Array, Block, as_slice, is_sparse, split_range
 from streampca.moments.accumulator import Accumulator
-from streampca.moments.summary import BadValue, Moments, merge, summarise_with_gaps
+from streampca.moments.buffer import RowBuffer, Rows
+from streampca.moments.missing import BadValue, absent_values, left_out_of_block
+from streampca.moments.moments import Moments, merge, summarise_with_gaps
+
+# A sparse block that has gaps is made dense, this many values at a time.
+_DENSE_VALUES = 4 * MIB
+# A run of under this share of a block waits in the buffer.
+_SHORT_RUN = 1 / 4
+# A NaN in the first few rows spares the product that would have found it.
+_FIRST_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -19,34 +28,6 @@ class Method:
     #: Allow the float32 products that are exact, and those that round.
     exact_bytes: bool = False
     rounded: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    values: Block
-    weights: Array | None
-    #: The number of the first row, for messages.
-    first: int
-
-    def __len__(self) -> int:
-        return self.values.shape[0]
-
-    def copy(self) -> "Rows":
-        weights = None if self.weights is None else self.weights.copy()
-        return Rows(self.values.copy(), weights, self.first)
-
-    def lasting(self, piece_rows: int) -> "Rows":
-        """A block lies in its reader's buffer, which is reused unless this is the only one."""
-        return self if len(self) == piece_rows else self.copy()
-
-
-def joined(parts: list[Rows]) -> Rows:
-    """Consecutive runs of rows, as one."""
-    weights = None
-    if any(part.weights is not None for part in parts):
-        each = [np.ones(len(part)) if part.weights is None else part.weights for part in parts]
-        weights = np.concatenate(each)
-    return Rows(stacked([part.values for part in parts]), weights, parts[0].first)
 
 
 class Summariser:
@@ -63,50 +44,49 @@ class Summariser:
         """`start`, if given, is added to in place."""
         self._method, self._block_rows, self._seed = method, block_rows, seed
         self._total = Moments.empty(np.zeros(width, bool), method.diagonal)
-        self._sums: Accumulator | None = None
-        self._waiting: list[Rows] = []
-        self._waiting_rows = 0
+        self._accumulator: Accumulator | None = None
+        self._buffer = RowBuffer()
         if start is not None and start.gaps:
             self._total = start
         elif start is not None:
             self._begin(start)
 
     def add(self, rows: Rows) -> None:
-        """Small blocks wait for company, since each product has a cost of n² whatever its rows."""
-        if self._waiting_rows + len(rows) > self._block_rows or 4 * len(rows) >= self._block_rows:
-            self._add_waiting()
-        if 4 * len(rows) >= self._block_rows:
-            self._add(rows)
+        is_short = len(rows) < _SHORT_RUN * self._block_rows
+        fits = self._buffer.rows + len(rows) <= self._block_rows and self._buffer.takes(rows)
+        if not (is_short and fits):
+            self._empty_buffer()
+        if is_short:
+            self._buffer = self._buffer.plus(rows)
         else:
-            self._waiting.append(rows.copy())
-            self._waiting_rows += len(rows)
+            self._add(rows)
 
     def result(self) -> Moments:
-        self._add_waiting()
+        self._empty_buffer()
         self._end()
         return self._total
 
-    def _add_waiting(self) -> None:
-        if self._waiting_rows:
-            self._add(joined(self._waiting))
-        self._waiting, self._waiting_rows = [], 0
+    def _empty_buffer(self) -> None:
+        if self._buffer.rows:
+            self._add(self._buffer.joined())
+        self._buffer = RowBuffer()
 
     def _begin(self, start: Moments) -> Accumulator:
-        seed = self._seed if self._method.rounded else None
-        self._sums = Accumulator(start, dither_seed=seed, exact_bytes=self._method.exact_bytes)
-        return self._sums
+        seed, exact_bytes = self._seed if self._method.rounded else None, self._method.exact_bytes
+        self._accumulator = Accumulator(start, dither_seed=seed, exact_bytes=exact_bytes)
+        return self._accumulator
 
     def _end(self) -> None:
-        if self._sums is not None:
-            self._fold(self._sums.result())
-            self._sums = None
+        if self._accumulator is not None:
+            self._fold(self._accumulator.result())
+            self._accumulator = None
 
-    def _fold(self, part: Moments) -> None:
-        self._total = merge(part, self._total, self._method.missing, consume=bool(part.rows))
+    def _fold(self, more: Moments) -> None:
+        self._total = merge(more, self._total, self._method.missing, consume=bool(more.rows))
 
-    def _sums_over(self, seen: Array) -> Accumulator:
-        if self._sums is not None and np.array_equal(self._sums.seen, seen):
-            return self._sums
+    def _accumulator_over(self, seen: Array) -> Accumulator:
+        if self._accumulator is not None and np.array_equal(self._accumulator.seen, seen):
+            return self._accumulator
         self._end()
         return self._begin(Moments.empty(seen, self._method.diagonal))
 
@@ -116,72 +96,49 @@ class Summariser:
         if weights is not None and not weights.all():
             kept = np.flatnonzero(weights)
             block, weights, numbers = block[kept], weights[kept], rows.first + kept
-        if len(numbers) and not self._add_as_before(block, weights, int(numbers[0])):
-            step = max(1, 4 * MIB // block.shape[1]) if is_sparse(block) else len(numbers)
-            for part in map(as_slice, steps(range(len(numbers)), step)):
-                dense = block[part].toarray() if is_sparse(block) else block
-                self._screen(
-                    dense, None if weights is None else weights[part], np.array(numbers[part])
-                )
+        if not len(numbers) or self._add_as_before(block, weights, int(numbers[0])):
+            return
+        length = max(1, _DENSE_VALUES // block.shape[1]) if is_sparse(block) else len(numbers)
+        for run in map(as_slice, split_range(range(len(numbers)), length)):
+            dense = block[run].toarray() if is_sparse(block) else block
+            self._screen(dense, None if weights is None else weights[run], np.array(numbers[run]))
 
     def _add_as_before(self, block: Block, weights: Array | None, first_row: int) -> bool:
         """Add a block if it has values in just the columns that the last one had."""
-        if self._sums is None and not is_sparse(block) and np.isnan(block[:16]).any():
+        is_first = self._accumulator is None
+        if is_first and not is_sparse(block) and np.isnan(block[:_FIRST_ROWS]).any():
             return False
-        guessed = self._sums is None
-        sums = self._sums or self._sums_over(np.ones(block.shape[1], bool))
-        if not sums.seen.all():
-            if is_sparse(block) or not (np.isnan(block) != sums.seen).all():
+        accumulator = self._accumulator or self._accumulator_over(np.ones(block.shape[1], bool))
+        if not accumulator.seen.all():
+            if is_sparse(block) or not (np.isnan(block) != accumulator.seen).all():
                 return False
-            block = block.compress(sums.seen, 1)
-        if block.shape[1] and sums.add(block, weights, first_row):
+            block = block.compress(accumulator.seen, 1)
+        if block.shape[1] and accumulator.add(block, weights, first_row):
             return True
-        if guessed:
-            self._sums = None
+        if is_first:  # That every column has values was only a guess.
+            self._accumulator = None
         return False
 
     def _screen(self, block: Array, weights: Array | None, numbers: Array) -> None:
-        if (infinite := np.isinf(block)).any():
-            row, column = np.argwhere(infinite)[0]
-            raise BadValue("infinity", int(numbers[row]), int(column))
-        absent = np.isnan(block)
-        counted, seen = ~np.all(absent, 1), ~np.all(absent, 0)
-        self._count(empty_rows=int((~counted).sum()))
-        if not counted.any():
-            return
-        if self._method.missing != "mean":
-            seen |= self._total.seen if self._sums is None else self._sums.seen | self._total.seen
-        gaps = absent & seen & counted[:, np.newaxis]
-        incomplete = gaps.any(1)
-        if incomplete.any() and self._method.missing == "mean":
-            kept = None if weights is None else weights[counted]
-            part = summarise_with_gaps(
-                block if counted.all() else block[counted], kept, self._method.diagonal
-            )
-            self._fold(replace(part, first_row=int(numbers[counted][0])))
-            return
-        sums = self._sums_over(seen)
-        if self._method.missing != "mean":  # Earlier rows may have just become incomplete.
-            self._widen_total(seen)
-        if incomplete.any() and self._method.missing == "error":
-            row = incomplete.argmax()
-            raise BadValue("gap", int(numbers[row]), int(gaps[row].argmax()))
-        self._count(incomplete_rows=int(incomplete.sum()))
-        if (counted := counted & ~incomplete).any():
-            kept, first_row = (
-                None if weights is None else weights[counted],
-                int(numbers[counted][0]),
-            )
-            if not sums.add(block[counted].compress(seen, 1), kept, first_row):
-                raise BadValue("overflow", first_row, None)
-
-    def _widen_total(self, seen: Array) -> None:
-        if not np.array_equal(self._total.seen, seen):
-            self._fold(Moments.empty(seen, self._method.diagonal))
-
-    def _count(self, empty_rows: int = 0, incomplete_rows: int = 0) -> None:
+        missing, absent = self._method.missing, absent_values(block, numbers)
+        seen = ~np.all(absent, 0)
+        if missing != "mean" and seen.any():
+            seen |= self._total.seen | (self._accumulator.seen if self._accumulator else False)
+            self._accumulator_over(seen)
+            if not np.array_equal(self._total.seen, seen):  # Earlier rows are now incomplete.
+                self._fold(Moments.empty(seen, self._method.diagonal))
+        left_out = left_out_of_block(missing, absent, seen, numbers)
         self._total = replace(
             self._total,
-            empty_rows=self._total.empty_rows + empty_rows,
-            incomplete_rows=self._total.incomplete_rows + incomplete_rows,
+            empty_rows=self._total.empty_rows + int(left_out.empty.sum()),
+            incomplete_rows=self._total.incomplete_rows + int(left_out.incomplete.sum()),
         )
+        if not (counted := ~left_out.rows).any():
+            return
+        block = block if counted.all() else block[counted]
+        weights, first_row = None if weights is None else weights[counted], int(numbers[counted][0])
+        if missing == "mean" and (absent & seen)[counted].any():
+            with_gaps = summarise_with_gaps(block, weights, self._method.diagonal)
+            self._fold(replace(with_gaps, first_row=first_row))
+        elif not self._accumulator_over(seen).add(block.compress(seen, 1), weights, first_row):
+            raise BadValue("overflow", first_row, None)

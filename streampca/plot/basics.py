@@ -3,7 +3,7 @@
 from typing import Any
 
 from streampca.errors import SettingsError, require
-from streampca.model import Model
+from streampca.model.model import Model
 
 BLUE, ORANGE, GREY, PALE = "#2b6cb0", "#d9622b", "#7b8794", "#d5d9de"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca.arrays import Array, ceil_div
 from streampca.errors import SettingsError
-from streampca.model import Model
+from streampca.model.model import Model
 from streampca.plot import basics, grids
 from streampca.plot.geometry import (
     coordinates_along,

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.engine import export
-from streampca.engine.project import Projection
-from streampca.engine.tasks import is_sparse_source
+from streampca.engine.apply import export
+from streampca.engine.apply.projection import Projection
 from streampca.errors import InputError, ModelError
-from streampca.model import Model
+from streampca.model.model import Model
+from streampca.model.operations import Copy
 from streampca.plot.basics import check_numbers
-from streampca.projection import Copy
 from streampca.sources.batches import is_batches
 from streampca.sources.input import Reading
 from streampca.sources.opening import as_source
@@ -48,7 +47,7 @@ def check_scores(source: Source, model: Model | None) -> None:
                 "Use the model that made them, or transform again."
             )
     too_wide = model and not is_vouched and export.scores_feed(source).width > model.count
-    if too_wide or is_sparse_source(source) or _is_other_output(source):
+    if too_wide or source.is_sparse or _is_other_output(source):
         raise InputError(
             f"{source.name}: its {source.shape[1]:,} columns are not scores"
             f"{f' of {model.count:,} components' if model else ''}. Give what transform wrote."

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.engine.export import scores_feed
-from streampca.engine.run import Run
+from streampca.engine.apply.export import scores_feed
+from streampca.engine.execute.run import Run
 from streampca.errors import SettingsError, require
-from streampca.model import Model
+from streampca.model.model import Model
 from streampca.plot import basics, labels, origins
 from streampca.plot.colouring import Colouring, colouring_of
 from streampca.plot.survey import Survey, survey

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.model import Model
+from streampca.model.model import Model
 from streampca.plot.basics import BLUE, GREY, ORANGE, axes_or_new, model_of, percent
 
 MILESTONES = (0.9, 0.95, 0.99)

@@ -1,16 +1,16 @@
 """The pass over the scores: a seeded sample of the rows, and the density of them all."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.engine.feed import Piece
-from streampca.engine.project import Mapping, Projection
-from streampca.engine.run import Run, check_unchanged
-from streampca.engine.runner import running
+from streampca.engine.apply.projection import Mapping, Projection
+from streampca.engine.execute.feed import Piece
+from streampca.engine.execute.passes import Pass, Task
+from streampca.engine.execute.run import Run
 from streampca.plot.density import Density, frame_of, widened
 
 SAMPLE_ROWS = 20_000
@@ -51,7 +51,6 @@ class _Part:
     low: Array
     high: Array
     density: Density | None
-    absent_chunks: int = 0
 
 
 def sample_rows(rows: int) -> Array:
@@ -98,28 +97,19 @@ def _parts(
 ) -> Iterator[_Part]:
     feed, (cuts, slots, _) = projection.feed, projection.plan(run.resources)
 
-    def task_of(rows: range) -> partial[_Part]:
+    def work_on(rows: range) -> partial[_Part]:
         start, stop = np.searchsorted(sample, [rows.start, rows.stop])
         return partial(_survey_rows, projection.mapping, sample[start:stop], frame, bins)
 
-    with (
-        feed.explaining(),
-        run.one_pass("Drawing", feed.source, max(1, cuts.rereads)),
-        running(run.resources, feed.source, min(slots, _MOST_TASKS)) as runner,
-    ):
-        waves = ([rows] for rows in cuts.ranges())
-        jobs = run.each(runner, waves, lambda wave: feed.job(runner, task_of(wave[0]), wave[0]))
-        for _, part in jobs:
-            run.absent_chunks += part.absent_chunks
-            yield part
-    check_unchanged(feed.source)
+    tasks = (Task(work_on(rows), feed.pieces, rows) for rows in cuts.ranges())
+    with Pass.over(run, "Drawing", feed, min(slots, _MOST_TASKS), cuts.reads) as one_pass:
+        yield from (part for _, part in one_pass.map(tasks))
 
 
 def _survey_rows(
     mapping: Mapping, sample: Array, frame: Array | None, bins: int, pieces: list[Piece]
 ) -> _Part:
-    scores, absent = mapping.apply(pieces)
-    return replace(_summarised(scores, pieces[0].first, sample, frame, bins), absent_chunks=absent)
+    return _summarised(mapping.apply(pieces), pieces[0].first, sample, frame, bins)
 
 
 def _summarised(scores: Array, first: int, sample: Array, frame: Array | None, bins: int) -> _Part:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from streampca.engine.export import scores_feed
-from streampca.engine.run import Run
+from streampca.engine.apply.export import scores_feed
+from streampca.engine.execute.run import Run
 from streampca.errors import redact
-from streampca.ledger import Ledger
-from streampca.model import Model
+from streampca.model.ledger import Ledger
+from streampca.model.model import Model
 from streampca.plot import labels, origins, points
 from streampca.plot.basics import BLUE, component_name, counted
 from streampca.plot.colouring import Colouring

@@ -8,8 +8,8 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.errors import redact
-from streampca.ledger import Ledger
-from streampca.model import Model
+from streampca.model.ledger import Ledger
+from streampca.model.model import Model
 from streampca.plot import spectrum
 from streampca.plot.basics import counted, percent
 from streampca.plot.geometry import feature_name, geographic

@@ -4,15 +4,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from streampca.engine.run import Run
+from streampca.engine.execute.run import Run
 from streampca.errors import redact, require
-from streampca.ledger import Ledger
-from streampca.model import Model
+from streampca.model.ledger import Ledger
+from streampca.model.model import Model
 from streampca.plot.text import readable, shortened
-from streampca.publish import Target, publishing
 from streampca.report import facts, pictures
 from streampca.report.cloud import Cloud, cloud_of
 from streampca.sources.source import Source
+from streampca.storage.publish import Target, publishing
 from streampca.version import __version__
 
 

@@ -9,7 +9,7 @@ from io import BytesIO
 from typing import Any
 
 from streampca import plot
-from streampca.model import Model
+from streampca.model.model import Model
 from streampca.plot import points
 from streampca.plot.basics import counted
 from streampca.plot.geometry import geographic

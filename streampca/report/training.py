@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca.engine.export import scores_feed
-from streampca.engine.run import Run
+from streampca.engine.apply.export import scores_feed
+from streampca.engine.execute.run import Run
 from streampca.errors import StreamPCAError
-from streampca.ledger import Entry, Ledger
-from streampca.locations import Location
-from streampca.model import Model
+from streampca.model.ledger import Entry, Ledger
+from streampca.model.model import Model
 from streampca.plot import origins
 from streampca.settings import Resources
 from streampca.sources.files import open_file
 from streampca.sources.gaps import with_gaps_marked
 from streampca.sources.input import Input, Reading
 from streampca.sources.source import Source, Span
+from streampca.storage.locations import Location
 
 _PLACES, _ROWS_EACH = 5, 16
 # Wide enough for scores in float16.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampca.arrays import Array, as_slice, steps
+from streampca.arrays import Array, as_slice, split_range
 from streampca.solvers.eigen import Eigen
 from streampca.solvers.krylov import shortfall
 
@@ -35,7 +35,7 @@ def components_from(images: Array, count: int) -> tuple[Eigen, Array]:
 
 def _transform(rows: Array, matrix: Array) -> Array:
     """`matrix @ rows`, written over the first rows."""
-    for columns in map(as_slice, steps(range(rows.shape[1]), 4096)):
+    for columns in map(as_slice, split_range(range(rows.shape[1]), 4096)):
         rows[: len(matrix), columns] = matrix @ rows[:, columns]
     return rows[: len(matrix)]
 

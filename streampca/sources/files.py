@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from streampca.errors import InputError
-from streampca.locations import Location, retrying
-from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import convention_of, read_tree
 from streampca.sources.conventions.plain import leaves, summary
 from streampca.sources.formats import format_of, sniffed, suggested_by
 from streampca.sources.input import Input, Origin, Reading, stamp_of
 from streampca.sources.listing import Listing, has_wildcards, leads_back
+from streampca.storage.locations import Location, read_errors, retrying
 
 # In a table's folder, these are notes, unfinished files and backups, whatever they hold.
 _NOT_PARTS = re.compile(
@@ -79,7 +78,7 @@ def _matching(
 
 def _is_marker(file: Location, listing: Listing) -> bool:
     """An empty file with a data file's suffix is no marker: it is not written yet."""
-    with reading_errors(file):
+    with read_errors(file):
         return not suggested_by(file.suffix) and listing.is_empty(file)
 
 

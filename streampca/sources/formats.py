@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from streampca.containers.base import Node
-from streampca.containers.hdf5 import open_hdf5
-from streampca.containers.netcdf3 import open_netcdf3
-from streampca.containers.raw import open_npy
 from streampca.errors import InputError
-from streampca.locations import Location
 from streampca.sources.conventions.plain import plain_input
 from streampca.sources.input import Input, Reading
+from streampca.storage.containers.base import Node
+from streampca.storage.containers.hdf5 import open_hdf5
+from streampca.storage.containers.netcdf3 import open_netcdf3
+from streampca.storage.containers.raw import open_npy
+from streampca.storage.locations import Location
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Enough for every signature.
@@ -82,7 +82,7 @@ def _open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
 
 
 def _open_zarr(location: Location, zipped: bool = False) -> AbstractContextManager[Node]:
-    from streampca.containers.zarr import open_zarr
+    from streampca.storage.containers.zarr import open_zarr
 
     return open_zarr(location, zipped)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, Block, is_sparse
-from streampca.containers.base import Tally
 from streampca.errors import InputError
 from streampca.sources.input import Input, Reading
 from streampca.sources.layout import Bands
@@ -90,8 +89,8 @@ class _MaskedMatrix(Matrix):
     stored: Matrix
     mask: Callable[[Block], Block]
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
-        yield from map(self.mask, self.stored.blocks(rows, columns, step, tally))
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+        yield from map(self.mask, self.stored.blocks(rows, columns, step))
 
     @property
     def row_bands(self) -> Bands:

@@ -9,10 +9,10 @@ import numpy as np
 
 from streampca.arrays import is_real
 from streampca.errors import InputError, SettingsError
-from streampca.locations import Location
 from streampca.sources.labels import Features, Label
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import Matrix
+from streampca.storage.locations import Location
 
 MOST_COLUMNS = 10**9
 MOST_ROWS = 10**14

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Block, stacked
-from streampca.containers.base import Tally
 from streampca.sources.layout import Bands, EvenBands, Layout, UnevenBands
 from streampca.sources.matrix import HeldMatrix, Matrix
 from streampca.sources.sparse import as_csr
@@ -21,6 +20,7 @@ _ASSUMED_FILL = 0.1
 class LazyMatrix(Matrix):
     #: A 2-D Dask array whose blocks are whole rows.
     array: Any
+    is_lazy = True
 
     @classmethod
     def of(cls, array: Any, layout: Layout) -> "LazyMatrix":
@@ -52,26 +52,51 @@ class LazyMatrix(Matrix):
     def reading_bytes(self, rows: int, step: int) -> float:
         return 3 * max(rows, self.row_bands.largest) * self.row_bytes
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
-        """Computes at once. Tasks take `dependencies` and `computed` instead."""
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+        """Computes at once. A pass takes the blocks from `work` instead."""
         values = self.array[rows.start : rows.stop].compute()
-        return computed([values], rows.start).blocks(rows, columns, step, tally)
+        return computed([values], rows.start).blocks(rows, columns, step)
 
     @cached_property
-    def _graph(self) -> tuple[dict, list]:
+    def work(self) -> "LazyWork":
+        return LazyWork.of(self.array)
+
+
+@dataclass(frozen=True, eq=False)
+class LazyWork:
+    """The graph that makes the blocks of a Dask array, and which of its results they share."""
+
+    steps: dict
+    block_keys: list
+    #: The keys that each step takes.
+    needs: dict[Any, set]
+    #: The keys whose results a cluster holds already.
+    persisted: set
+    #: For each result that several blocks need, the last of them.
+    last_block: dict[Any, int]
+
+    @classmethod
+    def of(cls, array: Any) -> "LazyWork":
         import dask
+        from dask.core import get_dependencies, toposort
 
-        (array,) = dask.optimize(self.array)
-        return dict(array.__dask_graph__()), [row[0] for row in array.__dask_keys__()]
-
-    def dependencies(self, rows: range) -> tuple[dict, list, int]:
-        """The graph and the keys of the blocks that hold some rows, and the first block's row."""
-        from dask.optimization import cull
-
-        graph, keys = self._graph
-        first, last = map(self.row_bands.number, (rows.start, rows.stop - 1))
-        wanted = keys[first : last + 1]
-        return cull(graph, wanted)[0], wanted, self.row_bands.edges[first]
+        given = dict(array.__dask_graph__())
+        futures = {key: step for key, step in given.items() if hasattr(step, "client")}
+        (array,) = dask.optimize(array)
+        steps = dict(array.__dask_graph__()) | futures  # Optimising leaves the futures out.
+        keys = [row[0] for row in array.__dask_keys__()]
+        needs = {key: get_dependencies(steps, key) - {key} for key in steps}
+        users = {key: (number, number) for number, key in enumerate(keys)}
+        last_block = {}
+        for key in reversed(toposort(steps, dependencies=needs)):
+            first, last = users.get(key, (len(keys), -1))
+            if first < last and (needs[key] or callable(steps[key])):
+                last_block[key] = last  # It is computed once, so no block needs what it needs.
+                continue
+            for needed in needs[key]:
+                earlier = users.get(needed, (first, last))
+                users[needed] = min(earlier[0], first), max(earlier[1], last)
+        return cls(steps, keys, needs, set(futures), last_block)
 
 
 def _row_chunks(array: Any) -> Any:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from streampca.errors import InputError, MissingFileError, redact
-from streampca.locations import ZARR_METADATA, Location, query_of, reading, retrying
+from streampca.storage.locations import ZARR_METADATA, Location, query_of, read_errors, retrying
 
 _WILDCARD = re.compile(r"[*?[]")
 # What Spark, Hadoop, Hive, Delta Lake and file systems keep beside the data.
@@ -155,7 +155,7 @@ def _by_name(entries: list[Entry]) -> dict[str, Entry]:
 
 
 def _local_entries(folder: Location) -> list[Entry]:
-    with reading(folder, "this folder cannot be listed"), os.scandir(folder.path) as found:
+    with read_errors(folder, "this folder cannot be listed"), os.scandir(folder.path) as found:
         return [
             Entry(
                 one.name, os.path.isdir(one) if one.is_symlink() else one.is_dir(), one.is_symlink()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,13 +18,16 @@ from streampca.arrays import (
     ceil_div,
     copy_into,
     is_sparse,
-    steps,
+    row_slice,
+    split_range,
 )
-from streampca.containers.base import StoredArray, Tally
 from streampca.sources.layout import Bands, EvenBands, Layout, whole_bands
+from streampca.storage.containers.base import StoredArray
 
 # What is read at once where each read has a high fixed cost.
 SLAB_BYTES = 16 * MIB
+# SciPy's sparse arrays, and Numba.
+_SPARSE_LIBRARIES = 100e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +36,12 @@ class Matrix(ABC):
     #: The type of its blocks, in native byte order.
     dtype: np.dtype
 
+    #: Whether its values lie in this process, or are the blocks of a Dask array.
+    is_in_memory: ClassVar[bool] = False
+    is_lazy: ClassVar[bool] = False
+
     @abstractmethod
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
         """Blocks of at most `step` rows. Each is read-only, and lasts until the next is taken."""
 
     @property
@@ -48,6 +56,11 @@ class Matrix(ABC):
     def nonzeros(self) -> int | None:
         """The number of stored values in a sparse matrix; None for a dense one."""
         return None
+
+    @property
+    def library_bytes(self) -> float:
+        """The memory that the libraries which read and multiply it take up."""
+        return 0 if self.nonzeros is None else _SPARSE_LIBRARIES
 
     @property
     def companions(self) -> tuple[str, ...]:
@@ -116,11 +129,11 @@ class DenseMatrix(Matrix):
         chunk_bytes = prod(array.chunks) * array.dtype.itemsize
         return copies * slab * self.row_bytes + (array.chunk_copies + (not direct)) * chunk_bytes
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
         bands, wanted = self.row_bands, self._slab_rows(step, len(columns))
         height = min(len(rows), max(wanted, bands.largest))
         buffer = aligned_empty((height, len(columns)), self.array.dtype.newbyteorder("="))
-        with self.array.open(tally) as read:
+        with self.array.open() as read:
             for part in whole_bands(rows, bands, wanted):
                 slab = buffer[: len(part)]
                 for box, view in self.layout.regions(part, columns, slab):
@@ -144,6 +157,7 @@ class HeldMatrix(Matrix):
 
     values: Block
     first_row: int = 0
+    is_in_memory = True
 
     @classmethod
     def of(cls, values: Block, first_row: int = 0) -> "HeldMatrix":
@@ -158,7 +172,7 @@ class HeldMatrix(Matrix):
         held = row_slice(self.values, as_slice(rows, self.first_row))
         return replace(self, values=held, first_row=rows.start)
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
         values = row_slice(self.values, as_slice(rows, self.first_row))
         buffer = None
         for block in split_evenly(values, step):
@@ -173,22 +187,10 @@ class HeldMatrix(Matrix):
             yield buffer[: len(block)]
 
 
-def row_slice(block: Block, rows: slice) -> Block:
-    """A view of some rows. SciPy's own slicing would copy them."""
-    if not is_sparse(block):
-        return block[rows]
-    pointers = block.indptr[rows.start : rows.stop + 1]
-    stored = slice(pointers[0], pointers[-1])
-    view = type(block)((len(pointers) - 1, block.shape[1]), dtype=block.dtype)
-    view.data, view.indices = block.data[stored], block.indices[stored]
-    view.indptr = pointers - pointers[0]
-    return view
-
-
 def split_evenly(slab: Block, most: int) -> Iterator[Block]:
     count = slab.shape[0]
     if 0 < count <= most:
         yield slab
     elif count:
-        for part in steps(range(count), ceil_div(count, ceil_div(count, most))):
+        for part in split_range(range(count), ceil_div(count, ceil_div(count, most))):
             yield row_slice(slab, as_slice(part))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from streampca.errors import InputError
-from streampca.locations import Location
 from streampca.sources.files import find_files, open_file
 from streampca.sources.gaps import with_gaps_marked
 from streampca.sources.input import Habit, Input, Reading, UnknownWidth
@@ -15,6 +14,7 @@ from streampca.sources.objects import open_object
 from streampca.sources.source import Source
 from streampca.sources.stacking import made_alike
 from streampca.sources.tables.drift import naming_features, with_blanks_settled
+from streampca.storage.locations import Location
 
 
 def open_source(

@@ -11,9 +11,10 @@ import numpy as np
 
 from streampca.arrays import Array, overlap
 from streampca.sources.alignment import Sides, match_columns
-from streampca.sources.input import Habit, Input, Reading
+from streampca.sources.input import Habit, Input, Origin, Reading
 from streampca.sources.labels import Features
 from streampca.sources.layout import Layout
+from streampca.storage.locations import Location
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +77,52 @@ class Source:
         return np.result_type(*{one.matrix.dtype for one in self.inputs})
 
     @cached_property
+    def origins(self) -> list[Origin]:
+        return [one.origin for one in self.inputs if one.origin]
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        """The files and folders that it reads, which no output may replace."""
+        own = (origin.location.within or origin.location for origin in self.origins)
+        others = (Location.of(path) for origin in self.origins for path in origin.companions)
+        return (*own, *others)
+
+    @cached_property
     def is_local(self) -> bool:
-        return not any(one.origin and one.origin.location.is_remote for one in self.inputs)
+        return not any(origin.location.is_remote for origin in self.origins)
+
+    @property
+    def is_rereadable(self) -> bool:
+        """Whether a second pass would be cheap, and would see the same values."""
+        return self.is_local and not any(one.matrix.is_lazy for one in self.inputs)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return all(one.matrix.is_in_memory and not one.origin for one in self.inputs)
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        return all(one.matrix.nonzeros is not None for one in self.inputs)
+
+    @cached_property
+    def row_bytes(self) -> float:
+        return max(one.matrix.row_bytes for one in self.inputs)
+
+    @property
+    def stored_bytes(self) -> int:
+        return int(sum(len(span.rows) * span.input.matrix.row_bytes for span in self.spans))
+
+    @cached_property
+    def band_rows(self) -> int:
+        """The most rows that are stored together."""
+        return max(min(one.input.matrix.row_bands.largest, len(one.rows)) for one in self.spans)
+
+    @property
+    def library_bytes(self) -> float:
+        return max(one.matrix.library_bytes for one in self.inputs)
+
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
+        return max(one.matrix.reading_bytes(rows, block_rows) for one in self.inputs)
 
     @cached_property
     def layout(self) -> Layout:

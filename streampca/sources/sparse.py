@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import MIB, Array, Block, as_slice, ceil_div, steps
-from streampca.containers.base import Reader, StoredArray, Tally
+from streampca.arrays import MIB, Array, Block, as_slice, ceil_div, split_range
 from streampca.sources.layout import Bands, EvenBands
 from streampca.sources.matrix import Matrix, split_evenly
+from streampca.storage.containers.base import Reader, StoredArray
 
 # The most values that are read at once, unless a single row has more.
 _RUN = MIB
@@ -54,27 +54,27 @@ class SparseMatrix(Matrix):
         # Turning columns into rows holds the runs, their stack and its transpose in turn.
         return chunks + (1 if self.by_row else 2.1) * super().reading_bytes(rows, step)
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
         if self.by_row:
-            for run in self._runs(rows, self.shape[1], step, tally):
+            for run in self._runs(rows, self.shape[1], step):
                 yield _within(run, columns)
         elif rows:
-            yield from split_evenly(self._turned(rows, columns, tally), step)
+            yield from split_evenly(self._turned(rows, columns), step)
 
-    def _turned(self, rows: range, columns: range, tally: Tally) -> Block:
+    def _turned(self, rows: range, columns: range) -> Block:
         from scipy import sparse
 
-        runs = self._runs(columns, self.shape[0], len(columns), tally)
+        runs = self._runs(columns, self.shape[0], len(columns))
         return sparse.vstack([_within(run, rows) for run in runs], format="csr").T.tocsr()
 
-    def _runs(self, lines: range, width: int, step: int, tally: Tally) -> Iterator[Block]:
+    def _runs(self, lines: range, width: int, step: int) -> Iterator[Block]:
         """Runs of the stored lines, each as a checked CSR array."""
         with ExitStack() as stack:
             data, indices, pointers = (
-                _Stream(array, stack.enter_context(array.open(tally)))
+                _Stream(array, stack.enter_context(array.open()))
                 for array in (self.data, self.indices, self.pointers)
             )
-            for part in steps(lines, step):
+            for part in split_range(lines, step):
                 bounds = pointers.take(part.start, part.stop + 1).astype(np.int64)
                 if bounds[0] < 0 or bounds[-1] > self.nonzeros or (np.diff(bounds) < 0).any():
                     raise ValueError("its sparse row or column pointers are out of order or range")

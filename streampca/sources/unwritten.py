@@ -6,12 +6,12 @@ from math import prod
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.written import Runs, Written, chunk_grid
 from streampca.errors import InputError, listing
 from streampca.sources.input import Input, Reading
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix
 from streampca.sources.sparse import SparseMatrix
+from streampca.storage.containers.written import Runs, Written, chunk_grid
 
 _FILL = "unwritten='fill' (--unwritten fill)"
 _SKIP = "unwritten='skip' (--unwritten skip)"

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from streampca.errors import OutputError
-from streampca.locations import Location
+from streampca.storage.locations import Location
 from streampca.writers.base import Output, Writer
 
 __all__ = ["Output", "Writer", "writer_for"]

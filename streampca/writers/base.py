@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.locations import Location
-from streampca.model import Model
+from streampca.model.model import Model
 from streampca.sources.labels import Label
 from streampca.sources.layout import Layout
 from streampca.sources.source import Source
+from streampca.storage.locations import Location
 
 
 @dataclass(frozen=True, eq=False)

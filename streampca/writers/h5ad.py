@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, as_slice
-from streampca.containers.hdf5 import create_file
 from streampca.errors import require
 from streampca.sources import times
 from streampca.sources.input import Input
 from streampca.sources.labels import Label, plain_values
+from streampca.storage.containers.hdf5 import create_file
 from streampca.writers.base import Writer, unused
 
 anndata = require("anndata", "Writing .h5ad")

@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from streampca.containers.hdf5 import create_file
+from streampca.storage.containers.hdf5 import create_file
 from streampca.writers.tree import TreeWriter
 
 # How NetCDF marks an axis that has no coordinate, so that xarray opens the file too.

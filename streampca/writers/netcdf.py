@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from streampca.containers.hdf5 import create_file
-from streampca.containers.netcdf3 import NETCDF_LOCK
 from streampca.errors import OutputError, require
+from streampca.storage.containers.hdf5 import create_file
+from streampca.storage.containers.netcdf3 import NETCDF_LOCK
 from streampca.writers.tree import TreeWriter
 
 netCDF4 = require("netCDF4", "Writing NetCDF")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.raw import RawArray
+from streampca.storage.containers.raw import RawArray
 from streampca.writers.base import Writer
 
 

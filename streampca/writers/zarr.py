@@ -11,11 +11,11 @@ import numpy as np
 import zarr
 
 from streampca.arrays import Array, Box
-from streampca.containers.zarr import store_at
 from streampca.errors import MissingFileError
-from streampca.locations import Location
-from streampca.publish import writing
 from streampca.sources.layout import EvenBands, Layout, whole_bands
+from streampca.storage.containers.zarr import store_at
+from streampca.storage.locations import Location
+from streampca.storage.publish import write_errors
 from streampca.writers.tree import TreeWriter
 
 _LABEL_CHUNK = 2**17
@@ -87,7 +87,7 @@ def _array(location: Location, metadata: Any, name: str) -> Any:
 def _write(
     location: Location, metadata: Any, name: str, layout: Layout, rows: range, block: Array
 ) -> None:
-    with writing(location):
+    with write_errors(location):
         # A worker that does not share the client's disk would write where no one looks.
         if not location.is_remote and not location.exists():
             raise MissingFileError(f"{location}: its draft folder is not there.")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from streampca.containers.base import Node
 from streampca.errors import InputError
 from streampca.sources.conventions import (
     anndata,
@@ -21,6 +20,7 @@ from streampca.sources.conventions import (
     tenx,
 )
 from streampca.sources.input import Input, Reading
+from streampca.storage.containers.base import Node
 
 
 @dataclass(frozen=True)

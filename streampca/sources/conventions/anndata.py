@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, is_real
-from streampca.containers.base import ALL, Node
 from streampca.errors import require
-from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import plain
 from streampca.sources.conventions.flags import MOST_CATEGORIES, flags_among
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, Label, plain_values
+from streampca.storage.containers.base import ALL, Node
+from streampca.storage.locations import read_errors
 
 
 def claims(root: Node) -> bool:
@@ -160,7 +160,7 @@ def _find_obs(reopen: plain.Reopen, holder_key: str, key: str) -> Label | None:
 
 
 def _frames(place: str, reopen: plain.Reopen, holder_key: str, var_key: str) -> tuple[Any, Any]:
-    with reading_errors(place), reopen() as root:
+    with read_errors(place), reopen() as root:
         holder = root[holder_key]
         return _frame(holder, holder["obs"]), _frame(holder, holder[var_key])
 

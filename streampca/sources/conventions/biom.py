@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from streampca.containers.base import Node
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, plain_values
+from streampca.storage.containers.base import Node
 
 _BY_SAMPLE = (1,)
 _SIDES = ("observation", "sample")

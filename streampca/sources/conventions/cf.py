@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.base import ALL, Node
 from streampca.sources.conventions import plain, roles
 from streampca.sources.conventions.packing import Packing, packing_of, unpacked
 from streampca.sources.input import Input, Reading, check_real
 from streampca.sources.labels import Coordinate, Features, Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix, Matrix
+from streampca.storage.containers.base import ALL, Node
 
 # A longer coordinate along the rows is left in its file until it is wanted.
 _MOST_HELD = 2**16

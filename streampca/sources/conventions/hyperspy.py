@@ -5,11 +5,11 @@ import posixpath
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.base import Node
 from streampca.sources.conventions import cf, plain
 from streampca.sources.input import Input, Reading, check_real
 from streampca.sources.labels import Coordinate
 from streampca.sources.matrix import DenseMatrix
+from streampca.storage.containers.base import Node
 
 _UNDEFINED = ("", "_None_", "<undefined>")
 

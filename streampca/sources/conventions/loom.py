@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from streampca.arrays import Array, is_real
-from streampca.containers.base import ALL, Node
 from streampca.sources.conventions import plain
 from streampca.sources.conventions.flags import flags_among
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, plain_values
+from streampca.storage.containers.base import ALL, Node
 
 _BY_CELL = (1,)
 # The format fixes no names. These are loompy's, anndata's and loomR's.

@@ -1,9 +1,9 @@
 """MATLAB 7.3 files. Shapes and axes are MATLAB's own, which HDF5 shows reversed."""
 
-from streampca.containers.base import Node, Reversed
 from streampca.errors import InputError
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
+from streampca.storage.containers.base import Node, Reversed
 
 _NUMERIC = ("double", "single", "logical", "int", "uint")
 

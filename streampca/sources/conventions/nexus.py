@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from streampca.containers.base import Node
 from streampca.errors import InputError
 from streampca.sources.conventions import cf, plain
 from streampca.sources.conventions.packing import Packing, number, packing_of
 from streampca.sources.input import Input, Reading
+from streampca.storage.containers.base import Node
 
 # How many of the last axes make one sample, by the signal's `interpretation`.
 _SAMPLE_RANKS = {"spectrum": 1, "image": 2}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, is_real
-from streampca.containers.base import Node
 from streampca.errors import InputError
+from streampca.storage.containers.base import Node
 
 
 @dataclass(frozen=True)

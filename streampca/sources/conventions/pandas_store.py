@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, Box, as_slice, box_shape, is_real
-from streampca.containers.base import Node, Reader, Reversed, StoredArray, Tally
 from streampca.errors import InputError
-from streampca.locations import retrying
 from streampca.sources.conventions import cf, plain
 from streampca.sources.conventions.literals import holds_numbers, literal
 from streampca.sources.input import Input, Reading
@@ -22,6 +20,8 @@ from streampca.sources.matrix import DenseMatrix
 from streampca.sources.tables.choice import table_input
 from streampca.sources.tables.columns import SAMPLE_ROWS, Column, Kind
 from streampca.sources.tables.rule import MANY_FLOATS, choose
+from streampca.storage.containers.base import Node, Reader, Reversed, StoredArray
+from streampca.storage.locations import retrying
 
 # By how the stored name of a column's type starts.
 _KINDS = {
@@ -247,11 +247,9 @@ class _SideBySide(StoredArray):
         )
 
     @contextmanager
-    def open(self, tally: Tally) -> Iterator[Reader]:
+    def open(self) -> Iterator[Reader]:
         with ExitStack() as stack:
-            readers = {
-                key: stack.enter_context(one.open(tally)) for key, one in self.blocks.items()
-            }
+            readers = {key: stack.enter_context(one.open()) for key, one in self.blocks.items()}
             yield partial(self._read, readers)
 
     def _read(self, readers: dict[str, Reader], box: Box, out: Array) -> None:

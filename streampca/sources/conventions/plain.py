@@ -8,15 +8,15 @@ from math import inf, prod
 from typing import Any, TypeAlias
 
 from streampca.arrays import Array, as_slice, is_real
-from streampca.containers.base import Node, StoredArray
 from streampca.errors import InputError
-from streampca.locations import retrying
 from streampca.sources.conventions.packing import packing_of, unpacked
 from streampca.sources.input import Input, Reading, check_real
 from streampca.sources.labels import Features, Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.sources.matrix import DenseMatrix
 from streampca.sources.sparse import SparseMatrix
+from streampca.storage.containers.base import Node, StoredArray
+from streampca.storage.locations import retrying
 
 Reopen: TypeAlias = Callable[[], AbstractContextManager[Node]]
 # The most arrays that a message lists.

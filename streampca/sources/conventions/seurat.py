@@ -8,11 +8,11 @@ from math import prod
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.base import Node, Reversed
 from streampca.errors import InputError
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, Label, plain_values
+from streampca.storage.containers.base import Node, Reversed
 
 
 def claims(root: Node) -> bool:

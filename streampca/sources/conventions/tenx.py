@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.arrays import Array, Block, as_slice
-from streampca.containers.base import Node, Tally
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import plain_values
 from streampca.sources.layout import Bands
 from streampca.sources.matrix import Matrix
+from streampca.storage.containers.base import Node
 
 _BY_CELL = (1,)
 
@@ -64,6 +64,6 @@ class _SomeColumns(Matrix):
     def reading_bytes(self, rows: int, step: int) -> float:
         return 2 * self.whole.reading_bytes(rows, step)
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
-        for block in self.whole.blocks(rows, range(self.whole.shape[1]), step, tally):
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+        for block in self.whole.blocks(rows, range(self.whole.shape[1]), step):
             yield block[:, self.kept[as_slice(columns)]]

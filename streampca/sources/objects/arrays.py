@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from streampca.containers.base import Sliceable
-from streampca.locations import reading as reading_errors
 from streampca.sources.input import Input, Reading, check_real
 from streampca.sources.labels import Features
 from streampca.sources.layout import Layout
 from streampca.sources.lazy import LazyMatrix, as_block
 from streampca.sources.matrix import DenseMatrix, HeldMatrix, Matrix
+from streampca.storage.containers.base import Sliceable
+from streampca.storage.locations import read_errors
 
 NAME = "X"
 
@@ -47,7 +47,7 @@ def matrix_of(array: Any, layout: Layout) -> Matrix:
         array = array.reshape(layout.matrix_shape)
     elif hasattr(array, "nnz") and not layout.rows_lead:
         array = array.T
-    with reading_errors(NAME):
+    with read_errors(NAME):
         array = as_block(array)
     if hasattr(array, "nnz"):
         return HeldMatrix.of(array)

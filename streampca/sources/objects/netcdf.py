@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.containers.base import (
+from streampca.sources.input import Input, Reading
+from streampca.sources.objects.arrays import NAME
+from streampca.sources.objects.stores import read_member
+from streampca.storage.containers.base import (
     ALL,
     Node,
     Sliceable,
@@ -20,11 +23,8 @@ from streampca.containers.base import (
     netcdf_default_fill,
     plain_attribute,
 )
-from streampca.containers.netcdf3 import NETCDF_LOCK
-from streampca.locations import Location
-from streampca.sources.input import Input, Reading
-from streampca.sources.objects.arrays import NAME
-from streampca.sources.objects.stores import read_member
+from streampca.storage.containers.netcdf3 import NETCDF_LOCK
+from streampca.storage.locations import Location
 
 
 def open_netcdf4(item: Any, reading: Reading) -> Input:

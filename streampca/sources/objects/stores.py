@@ -5,14 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from streampca.containers.base import Node
-from streampca.containers.hdf5 import node_of
-from streampca.locations import Location
-from streampca.locations import reading as reading_errors
 from streampca.sources.conventions import read_tree
 from streampca.sources.files import open_file
 from streampca.sources.input import Input, Reading
 from streampca.sources.objects.arrays import NAME
+from streampca.storage.containers.base import Node
+from streampca.storage.containers.hdf5 import node_of
+from streampca.storage.locations import Location, read_errors
 
 
 def open_h5py(item: Any, reading: Reading) -> Input:
@@ -24,7 +23,7 @@ def open_h5py(item: Any, reading: Reading) -> Input:
 def open_zarr(item: Any, reading: Reading) -> Input:
     import zarr
 
-    from streampca.containers.zarr import ZarrNode
+    from streampca.storage.containers.zarr import ZarrNode
 
     store = item.store
     if type(store) is zarr.storage.LocalStore:
@@ -40,7 +39,7 @@ def open_zarr(item: Any, reading: Reading) -> Input:
 
 def read_member(root: Node, path: str, reading: Reading) -> Input:
     """The input at a path in an open container that has no location."""
-    with reading_errors(root):
+    with read_errors(root):
         return read_tree(root, _keyed(path, reading))[0]
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import is_real
-from streampca.containers.base import Sliceable
 from streampca.errors import InputError, listing
 from streampca.sources.conventions import cf, roles
 from streampca.sources.input import Input, Reading, check_real
 from streampca.sources.labels import Coordinate, Label, plain_values
 from streampca.sources.matrix import DenseMatrix
 from streampca.sources.objects.arrays import NAME, matrix_of
+from streampca.storage.containers.base import Sliceable
 
 _MASKS = ("_FillValue", "missing_value")
 _FACTORS = ("scale_factor", "add_offset")

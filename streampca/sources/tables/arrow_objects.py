@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import MIB, stacked
-from streampca.locations import Location
-from streampca.locations import reading as reading_errors
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label
 from streampca.sources.layout import UnevenBands
@@ -23,6 +21,7 @@ from streampca.sources.tables.arrow_table import ArrowTable, stream_label
 from streampca.sources.tables.arrow_types import pa
 from streampca.sources.tables.choice import Choice
 from streampca.sources.tables.stream import BatchStream, StreamMatrix
+from streampca.storage.locations import Location, read_errors
 
 # A writer holds one row group of a temporary copy at a time.
 _GROUP_BYTES = 32 * MIB
@@ -105,7 +104,7 @@ def _counted_parts(file: Any) -> list[tuple[Any, int]]:
 def open_dataset(dataset: Any, reading: Reading) -> Input:
     import pyarrow.dataset as ds
 
-    with reading_errors("X"):
+    with read_errors("X"):
         try:
             files = list(dataset.get_fragments())
         except ValueError:  # A filtered dataset does not give its files.

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.locations import reading as reading_errors
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label
 from streampca.sources.matrix import Matrix
@@ -18,6 +17,7 @@ from streampca.sources.tables.choice import Choice, table_input
 from streampca.sources.tables.columns import Column, Kind
 from streampca.sources.tables.rule import choose
 from streampca.sources.tables.stream import BatchStream
+from streampca.storage.locations import read_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class _LabelColumn:
     field: Any
 
     def read_arrow(self, rows: range) -> list[Any]:
-        with reading_errors(self.stream.place):
+        with read_errors(self.stream.place):
             chunks = list(self.stream.chunks(self.field.name, rows))
         chunks = chunks or [pa.nulls(0, self.field.type)]
         return [arrow_values.label_chunk(self.field, chunk) for chunk in chunks]
@@ -126,5 +126,5 @@ class _LabelColumn:
 
     @cached_property
     def _has_nulls(self) -> bool:
-        with reading_errors(self.stream.place):
+        with read_errors(self.stream.place):
             return self.stream.has_nulls(self.field.name)

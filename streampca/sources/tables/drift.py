@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from streampca.locations import Location
 from streampca.sources.input import Input, Reading, UnknownWidth
 from streampca.sources.tables.rule import NO_VALUES
+from streampca.storage.locations import Location
 
 
 def naming_features(one: Input, reading: Reading) -> Reading:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array, Block, as_slice, steps
-from streampca.containers.base import Tally
+from streampca.arrays import Array, Block, as_slice, split_range
 from streampca.errors import InputError
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label
@@ -187,16 +186,17 @@ class FrameMatrix(Matrix):
 
     frame: Any
     first_row: int = 0
+    is_in_memory = True
 
     def narrowed(self, rows: range) -> Matrix:
         held = self.frame.iloc[as_slice(rows, self.first_row)]
         return replace(self, frame=held, first_row=rows.start)
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
-        for part in steps(rows, max(step, int(SLAB_BYTES / self.row_bytes))):
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+        for part in split_range(rows, max(step, int(SLAB_BYTES / self.row_bytes))):
             held = self.frame.iloc[as_slice(part, self.first_row)]
             slab = pandas_values.numbers(held, self.dtype)
-            yield from HeldMatrix.of(slab, part.start).blocks(part, columns, step, tally)
+            yield from HeldMatrix.of(slab, part.start).blocks(part, columns, step)
 
 
 def _through_arrow(opener: str, table: Any, reading: Reading) -> Input:

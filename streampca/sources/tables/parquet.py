@@ -12,13 +12,13 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.errors import require
-from streampca.locations import Location
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Label
 from streampca.sources.layout import UnevenBands
 from streampca.sources.tables.arrow_table import ArrowTable
 from streampca.sources.tables.columns import Kind
 from streampca.sources.tables.stream import BatchStream, StreamMatrix
+from streampca.storage.locations import Location
 
 pa = require("pyarrow", "Reading Parquet")
 pq = require("pyarrow.parquet", "Reading Parquet")
@@ -42,11 +42,19 @@ def parquet_table(location: Location, place: object) -> ArrowTable:
     return ArrowTable(stream, schema)
 
 
+# What pyarrow takes up once it is loaded.
+_PYARROW_BYTES = 80e6
+
+
 @dataclass(frozen=True, eq=False)
 class ParquetStream(BatchStream):
     location: Location
     #: The least and the greatest value of each text column, which show what it holds for free.
     text_ends: dict[str, list[Any]] = field(repr=False)
+
+    @property
+    def library_bytes(self) -> float:
+        return _PYARROW_BYTES
 
     def read_parts(self, parts: range, names: Sequence[str], size: int) -> Iterator[Any]:
         # With one row group to read there is one task, and so there are cores to spare.

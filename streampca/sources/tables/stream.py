@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from streampca.arrays import MIB, Block, aligned_empty, copy_into, overlap
-from streampca.containers.base import Tally
 from streampca.errors import InputError
 from streampca.sources.layout import Bands, EvenBands, UnevenBands
 from streampca.sources.matrix import Matrix, split_evenly
@@ -105,7 +104,7 @@ class StreamMatrix(Matrix):
         batch = min(self.shape[0], self._batch_rows(step)) * self.row_bytes
         return (7 if self.is_list else 4) * batch + pages + fetched
 
-    def blocks(self, rows: range, columns: range, step: int, tally: Tally) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
         names = list(self.columns if self.is_list else self.columns[columns.start : columns.stop])
         buffer = aligned_empty((min(step, len(rows)), len(columns)), self.dtype)
         for start, batch in self.stream.batches(names, rows, self._batch_rows(step)):

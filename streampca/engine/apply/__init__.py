@@ -1,0 +1,1 @@
+"""Applying a model to rows, in memory or into a file."""

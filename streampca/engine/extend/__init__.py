@@ -1,0 +1,1 @@
+"""Adding rows to sums, so that each counts once."""

@@ -1,0 +1,1 @@
+"""The first fit: choosing a solver, and each solver beside its plan."""
