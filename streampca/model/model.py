@@ -1,7 +1,7 @@
 """The solved result: components, and all that it takes to use them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,12 @@ class Model:
     #: Shared by the models that differ only in k.
     id: str = ""
     drift: Drift | None = None
+    #: What rounding took from `mean`: their sum is the exact mean. Zeros unless it is given.
+    mean_remainder: Array = field(default_factory=lambda: np.empty(0))
+
+    def __post_init__(self) -> None:
+        if not len(self.mean_remainder):
+            object.__setattr__(self, "mean_remainder", np.zeros_like(self.mean))
 
     @property
     def count(self) -> int:
@@ -258,6 +264,7 @@ def assemble(recipe: Recipe, moments: Moments, eigen: Eigen, solver: str) -> Mod
         recipe,
         Facts(solver, precision, *rows, wanted.total / divisor),
         mean=widened(moments.origin + moments.offset, 0),
+        mean_remainder=widened(remainder_of(moments.origin, moments.offset), 0),
         var=widened(moments.squares.clip(0) / divisor, 0),
         scale=widened(scale, 1),
         used=widened(np.ones(len(columns), bool), False),
@@ -265,6 +272,13 @@ def assemble(recipe: Recipe, moments: Moments, eigen: Eigen, solver: str) -> Mod
         spectrum=eigen.values[: wanted.limit].clip(0) / divisor,
     )
     return _identified(model)
+
+
+def remainder_of(origin: Array, offset: Array) -> Array:
+    """Exactly what `origin + offset` rounds away, whichever is the larger (Knuth's two-sum)."""
+    total = origin + offset
+    from_offset = total - origin
+    return (origin - (total - from_offset)) + (offset - from_offset)
 
 
 def _with_fixed_signs(vectors: Array) -> Array:
