@@ -64,6 +64,9 @@ class Standardiser:
             offset = weights @ values / (weights @ present)
         self._finish(values, offset, absent)
         squares = np.einsum("ij,ij->j", values, values)
+        # The origin is a row of the data, and a model must hold none.
+        mean = origin + offset
+        origin, offset = mean, (origin - mean) + offset
         return values, Moments(seen, 0, 0.0, origin, offset, squares, np.zeros(len(origin))), absent
 
     def centre(self, block: Array, moments: Moments, work: Workspace) -> Array:

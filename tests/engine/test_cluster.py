@@ -149,3 +149,13 @@ def test_the_plan_for_100_terabytes(cli):
     plan = cli.json("fit", "huge.zarr", "-o", "m.h5", "--dry-run", "--unwritten", "fill")
     assert 100e12 / plan["tasks"] < 300e6
     assert plan["predicted_memory"] < 1e9
+
+
+@pytest.mark.parametrize("scheduler", ["client", "threads"])
+def test_a_persisted_collection(client, scheduler):
+    X = make_data(2000, 6)
+    persisted = client.persist(da.from_array(X, (100, 6)) + 1)
+    pca = StreamingPCA(3, scheduler=client if scheduler == "client" else scheduler)
+    assert_exact(pca.fit(persisted), X)
+    if scheduler == "client":
+        assert_exact(pca.fit(persisted - persisted.mean(0)), X)

@@ -5,7 +5,7 @@ share, such as the mean in `X - X.mean(0)`, would be computed again for each tas
 once, and held until the last block that needs it has been sent.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from streampca.engine.execute.runner import Runner
@@ -25,34 +25,40 @@ class Upstream:
         keys = matrix.work.block_keys[first : last + 1]
         return self._graph(matrix.work, keys, last), keys, matrix.row_bands.edges[first]
 
-    def _graph(self, work: Any, keys: list, last: int, own: Iterable[Any] = ()) -> dict:
+    def _graph(self, work: Any, keys: Collection[Any], last: int) -> dict:
         """What it takes to compute some keys, once the shared results that they need are held."""
-        while True:
-            graph, shared = self._walk(work, keys, last, set(own))
-            if not shared:
-                return graph
-            # A shared result that needs another waits for it, or Dask would hold all between them.
-            needed = self._graph(work, shared, last, own=shared)
-            room = self._room - sum(size for _, size, _ in self._held.values())
-            for key, held in zip(shared, self._runner.hold(needed, shared, room), strict=True):
-                if held:
-                    self._held[key] = (*held, work.last_block[key])
-                else:
-                    self._too_large.add(key)
+        graph, shared = self._walk(work, keys, last)
+        if not shared:
+            return graph
+        self._hold(work, shared, last)
+        return self._graph(work, keys, last)
 
-    def _walk(self, work: Any, keys: list, last: int, own: set[Any]) -> tuple[dict, list]:
+    def _hold(self, work: Any, keys: list, last: int) -> None:
+        # One that needs another waits for it, or Dask would keep all that lies between the two.
+        self._graph(work, {needed for key in keys for needed in work.needs[key]}, last)
+        if not (keys := [key for key in keys if not (key in self._held or key in self._too_large)]):
+            return
+        graph = self._graph(work, {needed for key in keys for needed in work.needs[key]}, last)
+        graph |= {key: work.steps[key] for key in keys}
+        room = self._room - sum(size for _, size, _ in self._held.values())
+        for key, held in zip(keys, self._runner.hold(graph, keys, room), strict=True):
+            if held:
+                self._held[key] = (*held, work.last_block[key])
+            else:
+                self._too_large.add(key)
+
+    def _walk(self, work: Any, keys: Collection[Any], last: int) -> tuple[dict, list]:
         """The graph below some keys, down to the shared ones; and those of them not yet held."""
         graph, shared, waiting = {}, [], list(keys)
         while waiting:
             if (key := waiting.pop()) in graph:
                 continue
             graph[key] = work.steps[key]
-            is_needed_later = work.last_block.get(key, -1) > last and key not in self._too_large
             if key in self._held:
                 graph[key] = self._held[key][0]
             elif key in work.persisted:
                 graph[key] = self._runner.persisted(work.steps[key])
-            elif is_needed_later and key not in own:
+            elif work.last_block.get(key, -1) > last and key not in self._too_large:
                 shared.append(key)
             else:
                 waiting += work.needs[key]
