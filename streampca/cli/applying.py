@@ -8,11 +8,11 @@ from typing import Any
 from streampca.cli import values
 from streampca.cli.options import ReadingOptions, ResourceOptions
 from streampca.engine.apply import export
+from streampca.engine.apply.uses import Use
 from streampca.engine.execute.run import Run
 from streampca.engine.fitted import Fitted
 from streampca.errors import ModelError
 from streampca.model.model import Model
-from streampca.model.operations import lasting_steps
 from streampca.settings import Resources
 from streampca.sources.files import find_files
 from streampca.sources.opening import open_files
@@ -52,24 +52,20 @@ class ApplyCommand:
     overwrite: bool
     dry_run: bool
 
-    def write(self, name: str, missing: str | None = None) -> dict[str, Any]:
-        """Write the "scores", the "data" or the "outliers"."""
+    def write(self, use: Use, missing: str | None = None) -> dict[str, Any]:
         run, given = Run(values.resources_of(self.resources)), values.reading_of(self.read)
         home, out = (Location.of(path, given.storage_options) for path in (self.model, self.output))
         model = solved_model(home, self.k, run.resources).treating_gaps(missing)
-        reading = export.reading_for(name, model, given)
+        reading = use.reading(model, given)
         source = open_files(find_files(self.inputs, reading, unless_named=home), reading)
         # A shard must keep clear of the other shards' inputs too.
         target = Target(out, self.overwrite, [home, *source.locations])
         source = source.shard(*values.shard_of(self.shard)) if self.shard else source
-        made_by = export.provenance(source.first.attrs, source.first.name).get("model_id")
-        if name == "data" and made_by == model.id:
-            width = export.scores_feed(source).width  # transform -k may have asked for more.
-            model = solved_model(home, str(width), run.resources) if width > model.count else model
-        projection = export.projection_of(name, source, model, self.dtype)
+        if (count := use.components_needed(source, model)) > model.count:
+            model = solved_model(home, str(count), run.resources)
         if self.dry_run:
-            return projection.summary(run.resources)
-        if name == "data" and (message := lasting_steps(model)):
+            return use.application(source, model, self.dtype).dry_run(run.resources)
+        if message := use.caveat(model):
             log.warning(message)
-        summary = export.export(run, name, projection, model, target)
+        summary = export.export(run, use, source, model, target, self.dtype)
         return summary | {"n_components": model.count, "columns_set_aside": source.set_aside}

@@ -130,11 +130,12 @@ def transform(
 ) -> None:
     """Write the scores of some data."""
     from streampca.cli.applying import ApplyCommand
+    from streampca.engine.apply import uses
 
     command = ApplyCommand(
         model, inputs, output, read, resources, n_components, dtype, shard, overwrite, dry_run
     )
-    show(command.write("scores", missing), messages.json, words.of_output)
+    show(command.write(uses.SCORES, missing), messages.json, words.of_output)
 
 
 @app.command(sort_key=5)
@@ -153,11 +154,12 @@ def inverse(
 ) -> None:
     """Reconstruct data from its scores."""
     from streampca.cli.applying import ApplyCommand
+    from streampca.engine.apply import uses
 
     command = ApplyCommand(
         model, scores, output, read, resources, None, dtype, shard, overwrite, dry_run
     )
-    show(command.write("data"), messages.json, words.of_output)
+    show(command.write(uses.RECONSTRUCTION), messages.json, words.of_output)
 
 
 @app.command(sort_key=6)
@@ -178,11 +180,12 @@ def outliers(
 ) -> None:
     """Write each row's T² and Q, and say how much of the data's variance the model retains."""
     from streampca.cli.applying import ApplyCommand
+    from streampca.engine.apply import uses
 
     command = ApplyCommand(
         model, inputs, output, read, resources, n_components, dtype, shard, overwrite, dry_run
     )
-    show(command.write("outliers", missing), messages.json, words.of_output)
+    show(command.write(uses.OUTLIERS, missing), messages.json, words.of_output)
 
 
 @app.command(sort_key=7)

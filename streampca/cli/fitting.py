@@ -8,7 +8,7 @@ from typing import Any
 from streampca.cli import values
 from streampca.cli.options import ReadingOptions, ResourceOptions, StatisticsOptions
 from streampca.engine import conductor
-from streampca.engine.apply import export
+from streampca.engine.apply import export, uses
 from streampca.engine.execute.checkpoint import Checkpoint
 from streampca.engine.execute.run import Run
 from streampca.engine.fit.planned import PlannedFit
@@ -130,8 +130,7 @@ def fit(
     fitted = _left_by_earlier_run(planned, target) or _fit_and_save(command, planned, target, False)
     summary, model = command.finish(fitted), fitted.solved(None, run.resources)
     del fitted
-    projection = export.projection_of("scores", source, model)
-    written = export.export(Run(run.resources), "scores", projection, model, scores_target)
+    written = export.export(Run(run.resources), uses.SCORES, source, model, scores_target)
     return summary | {"scores": written, "seconds": run.summary()["seconds"]}
 
 

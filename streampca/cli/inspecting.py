@@ -63,7 +63,7 @@ def report(
     resources: ResourceOptions,
 ) -> dict[str, Any]:
     from streampca.cli.applying import solved_file
-    from streampca.engine.apply.export import reading_for
+    from streampca.engine.apply import stored_scores
     from streampca.report import write_report
 
     if color and not scores:
@@ -71,7 +71,7 @@ def report(
     run, given = Run(values.resources_of(resources)), values.reading_of(read)
     home, out = (Location.of(path, given.storage_options) for path in (model, output))
     solved = solved_file(home).for_curves(None, run.resources)
-    reading = reading_for("data", solved, given)
+    reading = stored_scores.reading(given)
     source = open_files(find_files(scores, reading), reading) if scores else None
     target = Target(out, overwrite, [home, *(source.locations if source else ())])
     return write_report(run, solved, archive.load_ledger(home), str(home), source, color, target)

@@ -15,6 +15,8 @@ from streampca.settings import Resources, checked_rank
 # Python with NumPy, SciPy, h5py, Dask and scikit-learn loaded.
 _RESIDENT = 175 * 10**6
 _BAR = "display:inline-block;height:.8em;background:#3b7dd8"
+# What fits a notebook's cell: the components, the names for each, and the longest bar in em.
+_SHOWN_COMPONENTS, _SHOWN_NAMES, _BAR_WIDTH = 10, 3, 8
 
 
 def _read_only(array: Array) -> Array:
@@ -51,8 +53,10 @@ class Results:
         model = self._fitted.solved(checked_rank(self.n_components), self._resources)
         return model.treating_gaps(self.missing)
 
-    @property
-    def _model_for_curves(self) -> Model:
+    def __streampca_model__(self, for_curves: bool) -> Model:
+        """What `streampca.plot` asks of an estimator. Curves need the variances past k too."""
+        if not for_curves:
+            return self._model
         return self._fitted.for_curves(checked_rank(self.n_components), self._resources)
 
     @property
@@ -115,6 +119,7 @@ class Results:
 
     @property
     def _n_features_out(self) -> int:
+        """Despite its name, this is the documented hook of `ClassNamePrefixFeaturesOutMixin`."""
         return self._model.count
 
     def get_covariance(self) -> Array:
@@ -128,6 +133,7 @@ class Results:
         """
         return self._model.components_on_grid()
 
+    # These two are IPython's public protocol, which scikit-learn's base class implements too.
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         bundle = super()._repr_mimebundle_(**options)  # type: ignore[misc]
         if self.__sklearn_is_fitted__() and "text/html" in bundle:
@@ -145,11 +151,12 @@ class Results:
         return f"{head}<p>{size}; {_described(self._model)}"
 
 
-def _described(model: Model, most: int = 10) -> str:
-    rows, shares = [], model.shares[:most]
+def _described(model: Model) -> str:
+    rows, shares = [], model.shares[:_SHOWN_COMPONENTS]
     for k, (share, total) in enumerate(zip(shares, shares.cumsum(), strict=True)):
-        bar = f"<span style='{_BAR};width:{8 * share / shares[0]:.2f}em'></span>"
-        names = model.names_of(np.argsort(-np.abs(model.components[k]), kind="stable")[:3])
+        bar = f"<span style='{_BAR};width:{_BAR_WIDTH * share / shares[0]:.2f}em'></span>"
+        largest = np.argsort(-np.abs(model.components[k]), kind="stable")[:_SHOWN_NAMES]
+        names = model.names_of(largest)
         rows.append(
             f"<tr><th>PC{k + 1}<td>{model.variances[k]:.4g}<td>{share:.1%}"
             f"<td style='text-align:left'>{bar}<td>{total:.1%}"

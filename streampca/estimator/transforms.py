@@ -10,14 +10,15 @@ import numpy as np
 from sklearn.base import TransformerMixin
 
 from streampca.arrays import Array
-from streampca.engine.apply import export
-from streampca.engine.apply.projection import Projection
+from streampca.engine.apply import export, uses
+from streampca.engine.apply.application import Application
 from streampca.engine.execute.run import Run
 from streampca.errors import InputError
 from streampca.estimator.inputs import batches_of, source_of
 from streampca.estimator.results import Results
-from streampca.model.operations import lasting_steps
+from streampca.model.operations import Totals
 from streampca.sources.batches import is_batches
+from streampca.sources.input import Reading
 from streampca.sources.source import Source
 from streampca.storage.locations import Location
 from streampca.storage.publish import Target
@@ -33,8 +34,8 @@ class Transforms(Results, TransformerMixin):
 
     def transform(self, X: Any) -> Any:
         """The scores, of shape (m, k): lazy for Dask input. A row that is left out scores NaN."""
-        scores = export.scores_at_once(self._model, X)
-        return self._apply("scores", X) if scores is None else scores
+        scores = uses.scores_of_few_rows(self._model, X)
+        return self._apply(uses.SCORES, X) if scores is None else scores
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, and then read the rows again for their scores."""
@@ -47,16 +48,15 @@ class Transforms(Results, TransformerMixin):
 
     def inverse_transform(self, Z: Any) -> Any:
         """The rows, of shape (m, n), that some scores stand for."""
-        self._warn_of_lasting_steps()
-        return self._apply("data", Z)
+        return self._apply(uses.RECONSTRUCTION, Z)
 
     def outlier_scores(self, X: Any) -> Any:
         """Two columns: Hotelling's T², and the squared residual Q."""
-        return self._apply("outliers", X)
+        return self._apply(uses.OUTLIERS, X)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA."""
-        return self._apply("likelihood", X)[:, 0]
+        return self._apply(uses.LIKELIHOOD, X)[:, 0]
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows that are not left out."""
@@ -66,52 +66,52 @@ class Transforms(Results, TransformerMixin):
         self, X: Any, out: Any, *, dtype: Any = None, overwrite: bool = False
     ) -> dict[str, Any]:
         """Stream the scores to a file, whose suffix picks the format. Returns a summary."""
-        return self._export("scores", X, out, dtype, overwrite)
+        return self._export(uses.SCORES, X, out, dtype, overwrite)
 
     def inverse_transform_to(
         self, Z: Any, out: Any, *, dtype: Any = None, overwrite: bool = False
     ) -> dict[str, Any]:
         """Stream a reconstruction to a file, in the shape of the data that gave the scores."""
-        self._warn_of_lasting_steps()
-        return self._export("data", Z, out, dtype, overwrite)
+        return self._export(uses.RECONSTRUCTION, Z, out, dtype, overwrite)
 
     def outlier_scores_to(
         self, X: Any, out: Any, *, dtype: Any = None, overwrite: bool = False
     ) -> dict[str, Any]:
         """Stream T² and Q to a file. The summary has the share of X's variance that is retained."""
-        return self._export("outliers", X, out, dtype, overwrite)
+        return self._export(uses.OUTLIERS, X, out, dtype, overwrite)
 
-    def _warn_of_lasting_steps(self) -> None:
-        if message := lasting_steps(self._model):
-            warnings.warn(message, stacklevel=3)
-
-    def _projection(self, name: str, X: Any, dtype: Any = None) -> Projection:
-        model = self._model
-        return export.projection_of(
-            name, source_of(X, export.reading_for(name, model)), model, dtype
-        )
-
-    def _apply(self, name: str, X: Any) -> Any:
+    def _apply(self, use: uses.Use, X: Any) -> Any:
+        self._warn(use)
         if is_batches(X):
-            return np.concatenate([results for _, results in self._each_batch(name, X)])
-        projection = self._projection(name, X)
-        if projection.feed.source.first.matrix.is_lazy:
-            return projection.lazy()
-        return projection.collect(Run(self._resources))
+            return np.concatenate([results for _, results, _ in self._each_batch(use, X)])
+        application = use.application(self._source(use, X), self._model, None)
+        return application.results(Run(self._resources))
 
-    def _each_batch(self, name: str, X: Any, dtype: Any = None) -> Iterator[tuple[Source, Array]]:
-        """Each batch with its results; one of no rows if there is no batch."""
-        model, batches = self._model, batches_of(X)
-        no_rows = np.empty((0, model.count if name == "data" else len(model.mean)))
-        for batch, naming in chain([next(batches, (no_rows, nullcontext()))], batches):
-            with naming:
-                projection = self._projection(name, batch, dtype)
-                results = projection.collect(Run(self._resources))
-            yield projection.feed.source, results
-
-    def _export(self, name: str, X: Any, out: Any, dtype: Any, overwrite: bool) -> dict[str, Any]:
+    def _export(
+        self, use: uses.Use, X: Any, out: Any, dtype: Any, overwrite: bool
+    ) -> dict[str, Any]:
+        self._warn(use)
         run, target = Run(self._resources), Target(Location.of(out), overwrite, self._fitted.files)
         if is_batches(X):
-            results = self._each_batch(name, X, dtype)
-            return export.export_batches(run, name, results, self._model, target)
-        return export.export(run, name, self._projection(name, X, dtype), self._model, target)
+            batches = self._each_batch(use, X, dtype)
+            return export.export_batches(run, use, batches, self._model, target)
+        return export.export(run, use, self._source(use, X), self._model, target, dtype)
+
+    def _each_batch(
+        self, use: uses.Use, X: Any, dtype: Any = None
+    ) -> Iterator[tuple[Application, Array, Totals]]:
+        """Each batch with its results; one of no rows if there is no batch."""
+        model, batches = self._model, batches_of(X)
+        no_rows = np.empty((0, use.input_width(model)))
+        for batch, naming in chain([next(batches, (no_rows, nullcontext()))], batches):
+            with naming:
+                application = use.application(self._source(use, batch), model, dtype)
+                results, totals = application.collect(Run(self._resources))
+            yield application, results, totals
+
+    def _source(self, use: uses.Use, X: Any) -> Source:
+        return source_of(X, use.reading(self._model, Reading()))
+
+    def _warn(self, use: uses.Use) -> None:
+        if message := use.caveat(self._model):
+            warnings.warn(message, stacklevel=4)

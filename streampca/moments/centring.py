@@ -1,6 +1,6 @@
 """Centring blocks on a mean that is already known, for projection and for the wide solvers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,7 +8,10 @@ from streampca.arrays import Array, Block, is_sparse
 from streampca.moments.blas import strips
 from streampca.moments.missing import BadValue, left_out
 from streampca.moments.moments import Moments
-from streampca.moments.rows import Workspace, subtract, times
+from streampca.moments.rows import Workspace, squared_norms, subtract, times
+
+# A column is far from zero if its mean is more than this many standard deviations away.
+_FAR_DEVIATIONS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,18 @@ class Centred:
         if self.left_out is not None:
             product[self.left_out] = 0
         return product
+
+    def squared_norms(self, weights: Array | None) -> Array:
+        """Each centred row's sum of squares, with a weight for each column."""
+        values, weighted_rest = self.values, self.rest if weights is None else self.rest * weights
+        if is_sparse(values):
+            squares = values.astype(np.float64).power(2)
+            norms = squares @ (np.ones(len(self.rest)) if weights is None else weights)
+        else:
+            norms = squared_norms(values, weights)
+        if self.rest.any():
+            norms += self.rest @ weighted_rest - 2 * (values @ weighted_rest)
+        return norms
 
     def add_transposed_times(self, dense: Array, out: Array) -> None:
         """Add the product with `dense`, which must be zero in the rows that are left out."""
@@ -64,14 +79,26 @@ class Centring:
 
     @classmethod
     def of(cls, moments: Moments, missing: str) -> "Centring":
-        far = np.square(moments.origin) * moments.weight > 4 * moments.squares
-        return cls(moments.origin, moments.offset, far, missing)
+        return cls.on(moments.origin, moments.offset, moments.squares / moments.weight, missing)
+
+    @classmethod
+    def on(cls, origin: Array, offset: Array, variances: Array, missing: str) -> "Centring":
+        return cls(origin, offset, np.square(origin) > _FAR_DEVIATIONS**2 * variances, missing)
+
+    def in_float32(self) -> "Centring":
+        """The same mean, with an origin that float32 holds. The offset takes what that lost."""
+        origin = self.origin.astype(np.float32)
+        return replace(self, origin=origin, offset=(self.origin - origin) + self.offset)
+
+    def shifted(self, block: Array, work: Workspace) -> Array:
+        """Dense rows less the origin, in the workspace's type, with any NaN left in them."""
+        return subtract(block, self.origin, work(block.shape))
 
     def __call__(self, block: Block, first_row: int, work: Workspace) -> Centred:
         with np.errstate(invalid="ignore", over="ignore"):
             if is_sparse(block):
                 return self._sparse(block, first_row)
-            values = subtract(block, self.origin, work(block.shape))
+            values = self.shifted(block, work)
             if np.isfinite(np.vdot(values, values)):
                 return Centred(values, self.offset)
         rows, columns = np.nonzero(~np.isfinite(values))

@@ -9,8 +9,7 @@ BLUE, ORANGE, GREY, PALE = "#2b6cb0", "#d9622b", "#7b8794", "#d5d9de"
 
 
 def is_model(given: Any) -> bool:
-    # Asked of the type, since the property itself solves, or says that nothing is fitted.
-    return isinstance(given, Model) or hasattr(type(given), "_model")
+    return isinstance(given, Model) or hasattr(type(given), "__streampca_model__")
 
 
 def model_of(pca: Any, for_curves: bool = False) -> Model:
@@ -19,9 +18,7 @@ def model_of(pca: Any, for_curves: bool = False) -> Model:
             f"pca is a {type(pca).__name__}. Give a fitted StreamingPCA; streampca.load reads one "
             "from a model file."
         )
-    if isinstance(pca, Model):
-        return pca
-    return pca._model_for_curves if for_curves else pca._model
+    return pca if isinstance(pca, Model) else pca.__streampca_model__(for_curves)
 
 
 def new_axes(rows: int = 1, columns: int = 1, **options: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from streampca.engine.apply.export import scores_feed
 from streampca.engine.execute.run import Run
 from streampca.errors import SettingsError, require
 from streampca.model.model import Model
@@ -91,16 +90,16 @@ def _surveyed(
     run: Run, model: Model | None, source: Source, components: Sequence[int] | None
 ) -> tuple[list[int], Survey]:
     is_data = model is not None and not origins.holds_scores(source, model)
-    width = model.count if model and is_data else scores_feed(source).width
-    numbers = [1, 2][:width] if components is None else np.ravel(components).tolist()
+    held = range(1, model.count + 1) if model and is_data else origins.components_in(source)
+    numbers = list(held[:2]) if components is None else np.ravel(components).tolist()
     if len(numbers) not in (1, 2):
         raise SettingsError(f"components is {components!r}. Give one or two, such as (1, 3).")
     if model and is_data:
-        projection = origins.projected(source, model, numbers)
+        application = origins.projected(source, model, numbers)
     else:
         origins.check_scores(source, model)
-        projection = origins.stored(source, numbers)
-    return numbers, survey(run, projection, origins.deviations(model, numbers))
+        application = origins.stored(source, numbers)
+    return numbers, survey(run, application, origins.deviations(model, numbers))
 
 
 def coloured(title: str, label: Label, found: Survey) -> Colouring:

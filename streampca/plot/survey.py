@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.engine.apply.projection import Mapping, Projection
+from streampca.engine.apply.application import Application, Compute
 from streampca.engine.execute.feed import Piece
 from streampca.engine.execute.passes import Pass, Task
 from streampca.engine.execute.run import Run
@@ -16,6 +16,8 @@ from streampca.plot.density import Density, frame_of, widened
 SAMPLE_ROWS = 20_000
 # The first pass bins finely over a wide frame, from which the picture's can usually be cut.
 _FINE_BINS, _DEVIATIONS = 1024, 10
+# The picture has about two bins for each point, within what looks neither coarse nor like noise.
+_BINS_PER_ROOT, _LEAST_BINS, _MOST_BINS = 1.5, 24, 240
 # More tasks at once would make the memory grow with the cores, and wait for the disk anyway.
 _MOST_TASKS = 4
 # Past this, the difference of two values may overflow.
@@ -42,7 +44,7 @@ class Survey:
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
+class _Tally:
     """What some rows add to a survey."""
 
     scored: int
@@ -57,18 +59,18 @@ def sample_rows(rows: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), replace=False))
 
 
-def survey(run: Run, projection: Projection, deviations: Array | None) -> Survey:
+def survey(run: Run, application: Application, deviations: Array | None) -> Survey:
     """One pass if the scores spread about as `deviations` says, or are few; else two."""
-    rows, width = projection.shape
+    rows, width = application.shape
     guess = _guess(rows, deviations) if rows > SAMPLE_ROWS else None
-    found = _one_pass(run, projection, sample_rows(rows), guess, _FINE_BINS)
+    found = _one_pass(run, application, sample_rows(rows), guess, _FINE_BINS)
     frame = _frame(found) if found.scored else np.tile([-1.0, 1.0], (max(2, width), 1))
-    bins = int(np.clip(1.5 * np.sqrt(found.scored), 24, 240))
+    bins = int(np.clip(_BINS_PER_ROOT * np.sqrt(found.scored), _LEAST_BINS, _MOST_BINS))
     density = found.density and found.density.cropped(frame[:2], bins)
     if len(found.points) == found.scored:
         density = Density.of(found.points, frame[:2], bins)
     elif density is None:
-        density = _one_pass(run, projection, np.empty(0, int), frame[:2], bins).density
+        density = _one_pass(run, application, np.empty(0, int), frame[:2], bins).density
     assert density
     return Survey(rows, found.scored, found.points, found.point_rows, frame, density)
 
@@ -80,39 +82,39 @@ def _guess(rows: int, deviations: Array | None) -> Array | None:
     return frame if len(frame) == 2 else np.array([[-rows / 8, rows * 9 / 8], frame[0]])
 
 
-def _frame(found: _Part) -> Array:
+def _frame(found: _Tally) -> Array:
     columns = zip(found.points.T, found.low.tolist(), found.high.tolist(), strict=True)
     return widened(np.array([frame_of(*column) for column in columns]))
 
 
 def _one_pass(
-    run: Run, projection: Projection, sample: Array, frame: Array | None, bins: int
-) -> _Part:
-    nothing = _summarised(np.empty((0, projection.shape[1])), 0, sample[:0], frame, bins)
-    return reduce(_merged, _parts(run, projection, sample, frame, bins), nothing)
+    run: Run, application: Application, sample: Array, frame: Array | None, bins: int
+) -> _Tally:
+    nothing = _tallied(np.empty((0, application.shape[1])), 0, sample[:0], frame, bins)
+    return reduce(_merged, _tallies(run, application, sample, frame, bins), nothing)
 
 
-def _parts(
-    run: Run, projection: Projection, sample: Array, frame: Array | None, bins: int
-) -> Iterator[_Part]:
-    feed, (cuts, slots, _) = projection.feed, projection.plan(run.resources)
+def _tallies(
+    run: Run, application: Application, sample: Array, frame: Array | None, bins: int
+) -> Iterator[_Tally]:
+    feed, (cuts, slots, _) = application.feed, application.plan(run.resources)
 
-    def work_on(rows: range) -> partial[_Part]:
+    def work_on(rows: range) -> partial[_Tally]:
         start, stop = np.searchsorted(sample, [rows.start, rows.stop])
-        return partial(_survey_rows, projection.mapping, sample[start:stop], frame, bins)
+        return partial(_survey_rows, application.compute, sample[start:stop], frame, bins)
 
     tasks = (Task(work_on(rows), feed.pieces, rows) for rows in cuts.ranges())
     with Pass.over(run, "Drawing", feed, min(slots, _MOST_TASKS), cuts.reads) as one_pass:
-        yield from (part for _, part in one_pass.map(tasks))
+        yield from (tally for _, tally in one_pass.map(tasks))
 
 
 def _survey_rows(
-    mapping: Mapping, sample: Array, frame: Array | None, bins: int, pieces: list[Piece]
-) -> _Part:
-    return _summarised(mapping.apply(pieces), pieces[0].first, sample, frame, bins)
+    compute: Compute, sample: Array, frame: Array | None, bins: int, pieces: list[Piece]
+) -> _Tally:
+    return _tallied(compute(pieces)[0], pieces[0].first, sample, frame, bins)
 
 
-def _summarised(scores: Array, first: int, sample: Array, frame: Array | None, bins: int) -> _Part:
+def _tallied(scores: Array, first: int, sample: Array, frame: Array | None, bins: int) -> _Tally:
     if scores.shape[1] == 1:
         scores = np.column_stack([np.arange(first, first + len(scores)), scores])
     # NumPy reduces long rows many times faster than short ones.
@@ -120,7 +122,7 @@ def _summarised(scores: Array, first: int, sample: Array, frame: Array | None, b
     has_score = (np.abs(columns) < _LARGEST).all(0)
     sample = sample[has_score[sample - first]]
     columns = columns if has_score.all() else columns.compress(has_score, 1)
-    return _Part(
+    return _Tally(
         columns.shape[1],
         scores[sample - first],
         sample,
@@ -130,14 +132,14 @@ def _summarised(scores: Array, first: int, sample: Array, frame: Array | None, b
     )
 
 
-def _merged(total: _Part, part: _Part) -> _Part:
-    if total.density and part.density:
-        total.density.counts[...] += part.density.counts
-    return _Part(
-        total.scored + part.scored,
-        np.concatenate([total.points, part.points]),
-        np.concatenate([total.point_rows, part.point_rows]),
-        np.minimum(total.low, part.low),
-        np.maximum(total.high, part.high),
+def _merged(total: _Tally, more: _Tally) -> _Tally:
+    if total.density and more.density:
+        total.density.counts[...] += more.density.counts
+    return _Tally(
+        total.scored + more.scored,
+        np.concatenate([total.points, more.points]),
+        np.concatenate([total.point_rows, more.point_rows]),
+        np.minimum(total.low, more.low),
+        np.maximum(total.high, more.high),
         total.density,
     )

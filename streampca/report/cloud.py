@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from streampca.engine.apply.export import scores_feed
 from streampca.engine.execute.run import Run
 from streampca.errors import redact
 from streampca.model.ledger import Ledger
@@ -65,7 +64,7 @@ class Cloud:
 
 def cloud_of(run: Run, model: Model, ledger: Ledger, source: Source, color: str | None) -> Cloud:
     origins.check_scores(source, model)
-    numbers = [1, 2, 3][: scores_feed(source).width]
+    numbers = origins.components_in(source)[:3]
     # Looked for first, so that a slip in the key does not cost a pass.
     label = _label(run, model, ledger, source, color) if color else None
     found = survey(run, origins.stored(source, numbers), origins.deviations(model, numbers))

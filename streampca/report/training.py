@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca.engine.apply.export import scores_feed
 from streampca.engine.execute.run import Run
 from streampca.errors import StreamPCAError
 from streampca.model.ledger import Entry, Ledger
@@ -58,14 +57,16 @@ def _gives(resources: Resources, model: Model, data: Source, scores: Source) -> 
     """A test set may have as many rows, so some are projected again and compared."""
     if (count := data.shape[0]) != scores.shape[0]:
         return False
-    numbers = [1, 2, 3][: min(model.count, scores_feed(scores).width)]
+    numbers = [number for number in origins.components_in(scores)[:3] if number <= model.count]
+    if not numbers:
+        return False
     run = Run(replace(resources, scheduler="threads", progress=False))
     spread = origins.deviations(model, numbers)
     assert spread is not None
     for start in np.unique(np.linspace(0, max(0, count - _ROWS_EACH), _PLACES, dtype=int)).tolist():
         rows = range(start, min(count, start + _ROWS_EACH))
-        again = origins.projected(data.part(rows), model, numbers).collect(run)
-        stored = origins.stored(scores.part(rows), numbers).collect(run)
+        again = origins.projected(data.part(rows), model, numbers).collect(run)[0]
+        stored = origins.stored(scores.part(rows), numbers).collect(run)[0]
         if not np.allclose(again, stored, _TOLERANCE, _TOLERANCE * spread[0], equal_nan=True):
             return False
     return True

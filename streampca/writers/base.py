@@ -1,9 +1,10 @@
 """What is written, and what every writer does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, count
 from typing import Any, Self
 
@@ -11,40 +12,54 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.model.model import Model
-from streampca.sources.labels import Label
+from streampca.sources.labels import Coordinate, Label
 from streampca.sources.layout import Layout
 from streampca.sources.source import Source
+from streampca.storage.containers.raw import RawArray
 from streampca.storage.locations import Location
+from streampca.storage.publish import write_errors
+
+#: Labels are read and written this many rows at a time: a few megabytes of ordinary ids.
+LABEL_ROWS = 2**17
+# Text is repetitive if, among this many values, each comes this many times on average.
+_SAMPLED_TEXTS, _REPEATS = 4096, 8
+
+#: Takes the results of some rows.
+Write = Callable[[range, Array], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    #: "scores", "data" or "outliers".
+    """All that any format needs to know, so that no writer asks what the results are."""
+
+    #: Of the main array.
     name: str
     layout: Layout
     dtype: np.dtype
     model: Model
+    source: Source
     #: Over the rows of the source.
     labels: Mapping[str, Label]
-    source: Source
-    dims: tuple[str, ...] = ()
-    attrs: Mapping[str, str] = field(default_factory=dict)
+    dims: tuple[str, ...]
+    #: Along the axes of the columns.
+    coords: Mapping[str, Coordinate]
+    #: For a table; None if the columns have only numbers.
+    column_names: Sequence[str] | Array | None
+    attrs: Mapping[str, str]
+    #: Where AnnData keeps the main array, and what it keeps beside it.
+    anndata_key: str
+    anndata_elements: Mapping[str, Any] = field(default_factory=dict)
     #: About how many rows come at once.
     task_rows: int = 1
 
-    @property
-    def column_names(self) -> list[str]:
-        width, names = self.layout.matrix_shape[1], self.model.recipe.features.names
-        if self.name == "data":
-            return [f"x{column}" for column in range(width)] if names is None else names.tolist()
-        return [f"PC{k + 1}" for k in range(width)] if self.name == "scores" else ["T2", "Q"]
-
 
 class Writer(ABC):
-    """Takes the rows in order. The file is whole only after a clean exit."""
+    """The file is whole only after a clean exit."""
 
-    #: Set where workers can write for themselves: a picklable `write`.
-    shared: Callable[[range, Array], None] | None = None
+    #: Set by `begin`.
+    write: Write
+    #: Whether `write` may be called in any order: from threads, and from other processes.
+    takes_threads, takes_processes = True, False
 
     def __init__(self, location: Location, output: Output) -> None:
         self.location, self.output = location, output
@@ -69,9 +84,6 @@ class Writer(ABC):
     @abstractmethod
     def begin(self) -> None: ...
 
-    @abstractmethod
-    def write(self, rows: range, block: Array) -> None: ...
-
     def ranges(self) -> Iterable[range] | None:
         """The rows that must be written together, if any must."""
         return None
@@ -91,6 +103,24 @@ def unused(name: str, taken: set[str]) -> str:
     return free
 
 
-def write_regions(array: Any, layout: Layout, rows: range, block: Array) -> None:
-    for box, view in layout.regions(rows, range(block.shape[1]), block):
-        array[box] = view
+def is_repetitive(values: Array) -> bool:
+    """Whether these are many texts with few distinct ones, to judge by the first."""
+    if values.dtype != object or len(values) < _SAMPLED_TEXTS:
+        return False
+    return len(set(values[:_SAMPLED_TEXTS])) * _REPEATS <= _SAMPLED_TEXTS
+
+
+def raw_write(location: Location, offset: int, layout: Layout, dtype: np.dtype) -> Write:
+    """For an array that lies in a file as plain bytes. It needs neither a lock nor the GIL."""
+    array = RawArray(layout.shape, dtype, (1,) * len(layout.shape), location, offset)
+    return partial(_write_runs, array, layout)
+
+
+def _write_runs(array: RawArray, layout: Layout, rows: range, block: Array) -> None:
+    with write_errors(array.location), open(array.location.path, "r+b") as file:
+        for box, view in layout.regions(rows, range(block.shape[1]), block):
+            offsets = array.run_offsets(box)
+            runs = np.ascontiguousarray(view, array.dtype).reshape(len(offsets), -1)
+            for offset, run in zip(offsets, runs, strict=True):
+                file.seek(offset)
+                file.write(run.data)

@@ -11,42 +11,28 @@ from streampca.errors import require
 from streampca.sources import times
 from streampca.sources.input import Input
 from streampca.sources.labels import Label, plain_values
+from streampca.sources.layout import Layout
 from streampca.storage.containers.hdf5 import create_file
-from streampca.writers.base import Writer, unused
+from streampca.writers.base import Writer, is_repetitive, unused
+from streampca.writers.hdf5 import direct_write
 
 anndata = require("anndata", "Writing .h5ad")
 pd = require("pandas", "Writing .h5ad")
 
-_KEYS = {"scores": "obsm/X_pca", "outliers": "obsm/outliers", "data": "X"}
-
 
 class H5adWriter(Writer):
     def begin(self) -> None:
-        output, model = self.output, self.output.model
+        output = self.output
         file = self.handles.enter_context(create_file(self.location.path))
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-        obs, var = self._obs(), self._var()
-        elements: dict[str, Any] = {"obs": obs, "var": var, "obsm": {}, "varm": {}, "uns": {}}
-        if output.name == "scores":
-            params = {"zero_center": True, "model_id": model.id}
-            elements["varm"]["PCs"] = model.components.T
-            elements["uns"]["pca"] = {
-                "variance": model.variances,
-                "variance_ratio": model.shares,
-                "params": params,
-            }
+        elements = {"obs": self._obs(), "var": self._var(), "obsm": {}, "varm": {}, "uns": {}}
         with anndata.settings.override(allow_write_nullable_strings=True):
-            for name, element in elements.items():
+            for name, element in {**elements, **output.anndata_elements}.items():
                 anndata.io.write_elem(file, name, element)
-        self.array = file.create_dataset(
-            _KEYS[output.name], output.layout.matrix_shape, output.dtype
-        )
-        self.array.attrs.update(
-            {"encoding-type": "array", "encoding-version": "0.2.0", **output.attrs}
-        )
-
-    def write(self, rows: range, block: Array) -> None:
-        self.array[as_slice(rows)] = block
+        layout = Layout(output.layout.matrix_shape)
+        array = file.create_dataset(output.anndata_key, layout.shape, output.dtype)
+        array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0", **output.attrs})
+        self.write = direct_write(self.location, array, layout)
 
     @cached_property
     def _frames(self) -> dict[Input, tuple[Any, Any]]:
@@ -59,10 +45,10 @@ class H5adWriter(Writer):
         if not self._frames:
             return self._obs_from_labels()
         spans = self.output.source.spans
-        parts = [self._frames[span.input][0].iloc[as_slice(span.rows)] for span in spans]
-        if len(parts) == 1:
-            return parts[0]
-        return anndata.concat([anndata.AnnData(obs=part) for part in parts], join="outer").obs
+        tables = [self._frames[span.input][0].iloc[as_slice(span.rows)] for span in spans]
+        if len(tables) == 1:
+            return tables[0]
+        return anndata.concat([anndata.AnnData(obs=obs) for obs in tables], join="outer").obs
 
     def _var(self) -> Any:
         """The input's own, in the model's order, if it describes the model's columns."""
@@ -88,9 +74,16 @@ class H5adWriter(Writer):
             for name, label in self.output.labels.items()
         }
         index = columns.pop("obs_names" if "obs_names" in columns else "index", None)
-        series = {name: pd.Series(values, dtype=values.dtype) for name, values in columns.items()}
+        series = {name: _series(values) for name, values in columns.items()}
         names = list(map(str, rows)) if index is None else plain_values(index.astype(object))
         return pd.DataFrame(series, rows).set_axis(pd.Index(names, object))
+
+
+def _series(values: Array) -> Any:
+    if not is_repetitive(values):
+        return pd.Series(values, dtype=values.dtype)
+    codes, texts = pd.factorize(values, sort=True)
+    return pd.Series(pd.Categorical.from_codes(codes, pd.Index(texts, object)))
 
 
 def _values(label: Label, rows: range) -> Array:

@@ -6,14 +6,30 @@ from typing import Any
 import h5py
 import numpy as np
 
+from streampca.sources.layout import Layout
 from streampca.storage.containers.hdf5 import create_file
+from streampca.storage.locations import Location
+from streampca.writers.base import Write, raw_write
 from streampca.writers.tree import TreeWriter
 
 # How NetCDF marks an axis that has no coordinate, so that xarray opens the file too.
 _BARE_AXIS = "This is a netCDF dimension but not a netCDF variable."
 
 
+def direct_write(location: Location, dataset: h5py.Dataset, layout: Layout) -> Write:
+    """Write a contiguous dataset's bytes past HDF5, whose one lock would hold up the tasks."""
+    if dataset.size:
+        # HDF5 gives it a place at the first write, and must keep no bytes of it to write later.
+        dataset[(-1,) * dataset.ndim] = 0
+        dataset.file.flush()
+    return raw_write(location, dataset.id.get_offset(), layout, dataset.dtype)
+
+
 class HDF5Writer(TreeWriter):
+    def begin(self) -> None:
+        super().begin()
+        self.write = direct_write(self.location, self.array, self.output.layout)
+
     def open(self) -> None:
         self.file = self.handles.enter_context(create_file(self.location.path))
         self.file.attrs["model_id"] = self.output.model.id

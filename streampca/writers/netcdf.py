@@ -11,6 +11,7 @@ import numpy as np
 from streampca.errors import OutputError, require
 from streampca.storage.containers.hdf5 import create_file
 from streampca.storage.containers.netcdf3 import NETCDF_LOCK
+from streampca.writers.hdf5 import direct_write
 from streampca.writers.tree import TreeWriter
 
 netCDF4 = require("netCDF4", "Writing NetCDF")
@@ -29,7 +30,7 @@ class NetCDFWriter(TreeWriter):
             super().begin()
             keys = {name: variable.name for name, variable in self.labels.items()}
         file = self.handles.enter_context(create_file(self.location.path, "r+"))
-        self.array = file[self.output.name]
+        self.write = direct_write(self.location, file[self.output.name], self.output.layout)
         self.labels = {name: file[key] for name, key in keys.items()}
 
     def open(self) -> None:

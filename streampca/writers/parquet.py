@@ -14,13 +14,22 @@ from streampca.writers.base import Writer, unused
 pa = require("pyarrow", "Writing Parquet")
 pq = require("pyarrow.parquet", "Writing Parquet")
 
+# Arrow's default of 1,024 values at a time spends more on each batch than on copying it.
+_BATCH_VALUES = 2**16
+# With this bit set, a row's length is no large power of two, at which transposing thrashes a cache.
+_ODD_LINE = 16
+
 
 class ParquetWriter(Writer):
+    takes_threads = False
+
     def begin(self) -> None:
-        output = self.output
+        output, self.write = self.output, self._append
+        numbered = (f"x{column}" for column in range(output.layout.matrix_shape[1]))
+        wanted = numbered if output.column_names is None else output.column_names
         # Gene symbols repeat, and pandas cannot read a file whose column names do.
         taken: set[str] = set()
-        names = [unused(name, taken) for name in output.column_names]
+        names = [unused(str(name), taken) for name in wanted]
         self._labels = {unused(name, taken): label for name, label in output.labels.items()}
         first = range(min(1, output.layout.matrix_shape[0]))
         fields = [(name, _column(label, first).type) for name, label in self._labels.items()]
@@ -37,13 +46,12 @@ class ParquetWriter(Writer):
             use_dictionary=packed,
             compression=compression,
             write_statistics=packed,
-            write_batch_size=2**16,
+            write_batch_size=_BATCH_VALUES,
         )
         self.file = self.handles.enter_context(file)
 
-    def write(self, rows: range, block: Array) -> None:
-        # Rows of an odd length keep the transposing copy from thrashing the cache.
-        by_column = np.empty((block.shape[1], len(block) | 16), block.dtype)[:, : len(block)]
+    def _append(self, rows: range, block: Array) -> None:
+        by_column = np.empty((block.shape[1], len(block) | _ODD_LINE), block.dtype)[:, : len(block)]
         copy_into(by_column.T, block)
         columns = [_column(label, rows) for label in self._labels.values()]
         columns += map(pa.array, by_column)

@@ -9,9 +9,11 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.sources import times
-from streampca.sources.labels import Coordinate
 from streampca.sources.layout import Layout
-from streampca.writers.base import Writer, unused, write_regions
+from streampca.writers.base import Writer, unused
+
+# So that a name of four-byte characters, with a number after it, is still a legal file name.
+_LONGEST_NAME = 60
 
 
 class TreeWriter(Writer):
@@ -36,7 +38,7 @@ class TreeWriter(Writer):
         self._auxiliary: list[str] = []
         self.open()
         feature_axes = {output.dims[axis]: axis for axis in output.layout.feature_axes}
-        for name, coordinate in self._column_coordinates().items():
+        for name, coordinate in output.coords.items():
             values, attrs = _storable(coordinate.values, coordinate.attrs)
             axes = [feature_axes[dim] for dim in coordinate.dims]
             self._create_beside(name, axes, values.dtype, attrs)[...] = values
@@ -65,18 +67,6 @@ class TreeWriter(Writer):
         shape = tuple(self.output.layout.shape[axis] for axis in axes)
         return self.create(name, dims, shape, dtype, attrs)
 
-    def _column_coordinates(self) -> Mapping[str, Coordinate]:
-        output, features = self.output, self.output.model.recipe.features
-        dims = output.layout.split(output.dims)[1]
-        if output.name == "scores":
-            return {dims[0]: Coordinate(dims, np.arange(1, output.layout.shape[1] + 1))}
-        if output.name == "outliers" or (features.names is not None and not features.coords):
-            return {dims[0]: Coordinate(dims, np.array(output.column_names, object))}
-        return features.coords
-
-    def write(self, rows: range, block: Array) -> None:
-        write_regions(self.array, self.output.layout, rows, block)
-
     def write_labels(self, rows: range) -> None:
         shape = self.output.layout.split(self.output.layout.shape)[0]
         for name, array in self.labels.items():
@@ -84,7 +74,8 @@ class TreeWriter(Writer):
             values, _ = _storable(label.read(rows), label.attrs)
             if label.axis is None:
                 only_rows = Layout(shape, tuple(range(len(shape))))
-                write_regions(array, only_rows, rows, values[:, np.newaxis])
+                for box, view in only_rows.regions(rows, range(1), values[:, np.newaxis]):
+                    array[box] = view
                 continue
             # Each value of an axis is taken from the row where the other axes are at their start.
             indices = np.array(np.unravel_index(rows, shape))
@@ -95,7 +86,7 @@ class TreeWriter(Writer):
 
 def _safe(name: str) -> str:
     """A user's name, made safe as a key, a file's name and a word in `coordinates`."""
-    return re.sub(r"[^\w.-]", "_", name).lstrip("_.-")[:60] or "label"
+    return re.sub(r"[^\w.-]", "_", name).lstrip("_.-")[:_LONGEST_NAME] or "label"
 
 
 def _storable(values: Array, attrs: Mapping[str, str]) -> tuple[Array, Mapping[str, str]]:

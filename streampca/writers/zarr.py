@@ -1,10 +1,12 @@
-"""Zarr output. Workers write whole chunks of their own, and the metadata goes in last."""
+"""Zarr output. Tasks write whole chunks of their own, and zarr-python writes all the rest."""
 
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,24 +15,22 @@ import zarr
 from streampca.arrays import Array, Box
 from streampca.errors import MissingFileError
 from streampca.sources.layout import EvenBands, Layout, whole_bands
-from streampca.storage.containers.zarr import store_at
 from streampca.storage.locations import Location
 from streampca.storage.publish import write_errors
+from streampca.writers.base import LABEL_ROWS
 from streampca.writers.tree import TreeWriter
-
-_LABEL_CHUNK = 2**17
 
 
 class ZarrWriter(TreeWriter):
+    takes_processes = True
+
     def open(self) -> None:
-        # The tree is built in memory: with no metadata, an unfinished store cannot pass for whole.
-        if not self.location.is_remote:
-            os.mkdir(self.location.path)
-        self._documents: dict[str, Any] = {}
-        attributes = {"model_id": self.output.model.id}
-        self._tree = zarr.create_group(
-            zarr.storage.MemoryStore(self._documents), attributes=attributes
-        )
+        # A remote store has no hidden draft. Its metadata waits here, so that an unfinished store
+        # cannot pass for whole.
+        self._folder = Path(self.location.path)
+        if self.location.is_remote:
+            self._folder = Path(self.handles.enter_context(tempfile.TemporaryDirectory()))
+        self._tree = zarr.create_group(self._folder, attributes={"model_id": self.output.model.id})
 
     def create(
         self,
@@ -44,20 +44,20 @@ class ZarrWriter(TreeWriter):
         if main:
             samples, features = layout.split(layout.shape)
             chunks = layout.join(_chunks(samples, self.output.task_rows), features)
-        described = self._tree.create_array(
+            self.write = partial(_write, self.location, name, chunks, layout)
+        return self._tree.create_array(
             name,
             shape=shape,
             dtype=str if dtype.kind == "O" else dtype,
-            chunks=chunks if main else _chunks(shape, _LABEL_CHUNK),
+            chunks=chunks if main else _chunks(shape, LABEL_ROWS),
             # Floats hardly compress, and trying would take longer than computing them.
             compressors=None if main else "auto",
+            chunk_key_encoding={"name": "default", "separator": "/"},
             fill_value=np.nan if dtype.kind == "f" else None,
             dimension_names=dims,
             attributes=dict(attrs),
+            config={"write_empty_chunks": True},
         )
-        if main:
-            self.shared = partial(_write, self.location, described.metadata, name, layout)
-        return _array(self.location, described.metadata, name)
 
     def ranges(self) -> Iterable[range]:
         layout = self.output.layout
@@ -67,8 +67,11 @@ class ZarrWriter(TreeWriter):
     def finish(self) -> None:
         with warnings.catch_warnings(action="ignore"):  # That version 3 does not define it yet.
             zarr.consolidate_metadata(self._tree.store)
-        for key in sorted(self._documents, key=len, reverse=True):
-            _put(self.location / key, self._documents[key].to_bytes())
+        if self.location.is_remote:
+            files = [file for file in self._folder.rglob("*") if file.is_file()]
+            # Chunks first, then the arrays' metadata, and the root's last.
+            for file in sorted(files, key=lambda one: (one.name == "zarr.json", -len(one.parts))):
+                _put(self.location / file.relative_to(self._folder).as_posix(), file.read_bytes())
 
 
 def _chunks(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
@@ -79,30 +82,29 @@ def _chunks(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
     )
 
 
-def _array(location: Location, metadata: Any, name: str) -> Any:
-    path = zarr.storage.StorePath(store_at(location, read_only=False), name)
-    return zarr.Array(zarr.AsyncArray(metadata, path, config={"write_empty_chunks": True}))
-
-
 def _write(
-    location: Location, metadata: Any, name: str, layout: Layout, rows: range, block: Array
+    location: Location,
+    name: str,
+    chunks: tuple[int, ...],
+    layout: Layout,
+    rows: range,
+    block: Array,
 ) -> None:
     with write_errors(location):
         # A worker that does not share the client's disk would write where no one looks.
         if not location.is_remote and not location.exists():
             raise MissingFileError(f"{location}: its draft folder is not there.")
         for box, view in layout.regions(rows, range(block.shape[1]), block):
-            _write_chunk(location / name, metadata, box, view)
+            _write_chunk(location / name, chunks, box, view)
 
 
-def _write_chunk(array: Location, metadata: Any, box: Box, values: Array) -> None:
+def _write_chunk(array: Location, shape: tuple[int, ...], box: Box, values: Array) -> None:
     """With no compressor, a chunk is its bytes, which zarr-python would only copy about."""
-    shape = metadata.chunks
-    numbers = tuple(side.start // size for side, size in zip(box, shape, strict=True))
+    key = "/".join(str(side.start // size) for side, size in zip(box, shape, strict=True))
     if values.shape != shape:
         values = np.pad(values, [(0, gap) for gap in np.subtract(shape, values.shape)])
     stored = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
-    _put(array / metadata.encode_chunk_key(numbers), stored.reshape(-1).view(np.uint8).data)
+    _put(array / f"c/{key}", stored.reshape(-1).view(np.uint8).data)
 
 
 def _put(file: Location, content: Any) -> None:

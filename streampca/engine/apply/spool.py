@@ -42,10 +42,10 @@ def spooled(
     names = labelled[0][1] if labelled else {}
     shared = [name for name in names if all(name in own for _, own in labelled)]
     # Only the lengths of these inputs matter: they tell which batch a row is in.
-    parts = {first_rows(count): own for count, own in labelled if shared}
-    stack = Source.of(list(parts), Habit())
+    stand_ins = {first_rows(count): own for count, own in labelled if shared}
+    stack = Source.of(list(stand_ins), Habit())
     joined = {
-        name: stacked_label(stack, {one: own[name] for one, own in parts.items()})
+        name: stacked_label(stack, {one: own[name] for one, own in stand_ins.items()})
         for name in shared
     }
     return Source.of([replace(first_rows(rows), labels=joined)], Habit())
