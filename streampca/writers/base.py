@@ -21,8 +21,6 @@ from streampca.storage.publish import write_errors
 
 #: Labels are read and written this many rows at a time: a few megabytes of ordinary ids.
 LABEL_ROWS = 2**17
-# Text is repetitive if, among this many values, each comes this many times on average.
-_SAMPLED_TEXTS, _REPEATS = 4096, 8
 
 #: Takes the results of some rows.
 Write = Callable[[range, Array], None]
@@ -101,13 +99,6 @@ def unused(name: str, taken: set[str]) -> str:
     free = next(variant for variant in variants if variant not in taken)
     taken.add(free)
     return free
-
-
-def is_repetitive(values: Array) -> bool:
-    """Whether these are many texts with few distinct ones, to judge by the first."""
-    if values.dtype != object or len(values) < _SAMPLED_TEXTS:
-        return False
-    return len(set(values[:_SAMPLED_TEXTS])) * _REPEATS <= _SAMPLED_TEXTS
 
 
 def raw_write(location: Location, offset: int, layout: Layout, dtype: np.dtype) -> Write:

@@ -13,8 +13,9 @@ from streampca.sources.input import Input
 from streampca.sources.labels import Label, plain_values
 from streampca.sources.layout import Layout
 from streampca.storage.containers.hdf5 import create_file
-from streampca.writers.base import Writer, is_repetitive, unused
+from streampca.writers.base import Writer, unused
 from streampca.writers.hdf5 import direct_write
+from streampca.writers.text import is_repetitive
 
 anndata = require("anndata", "Writing .h5ad")
 pd = require("pandas", "Writing .h5ad")

@@ -10,6 +10,7 @@ from streampca.sources.layout import Layout
 from streampca.storage.containers.hdf5 import create_file
 from streampca.storage.locations import Location
 from streampca.writers.base import Write, raw_write
+from streampca.writers.text import GZIP_LEVEL, TEXT_ROWS
 from streampca.writers.tree import TreeWriter
 
 # How NetCDF marks an axis that has no coordinate, so that xarray opens the file too.
@@ -43,8 +44,12 @@ class HDF5Writer(TreeWriter):
         dtype: np.dtype,
         attrs: Mapping[str, str],
     ) -> Any:
-        stored = h5py.string_dtype() if dtype.kind == "O" else dtype
-        dataset = self.file.create_dataset(name, shape, stored)
+        if dtype.kind == "S":
+            stored = h5py.string_dtype(length=dtype.itemsize)
+            options = {"chunks": (TEXT_ROWS,), "compression": GZIP_LEVEL}
+        else:
+            stored, options = h5py.string_dtype() if dtype.kind == "O" else dtype, {}
+        dataset = self.file.create_dataset(name, shape, stored, **options)
         dataset.attrs.update(attrs)
         self._dims[name] = dims
         return dataset

@@ -11,7 +11,9 @@ import numpy as np
 from streampca.errors import OutputError, require
 from streampca.storage.containers.hdf5 import create_file
 from streampca.storage.containers.netcdf3 import NETCDF_LOCK
+from streampca.writers.base import unused
 from streampca.writers.hdf5 import direct_write
+from streampca.writers.text import GZIP_LEVEL, TEXT_ROWS
 from streampca.writers.tree import TreeWriter
 
 netCDF4 = require("netCDF4", "Writing NetCDF")
@@ -48,9 +50,22 @@ class NetCDFWriter(TreeWriter):
         dtype: np.dtype,
         attrs: Mapping[str, str],
     ) -> Any:
+        if dtype.kind == "S":
+            return self._create_letters(name, dims, dtype.itemsize, attrs)
         stored = _STAND_INS.get(dtype.char, dtype.newbyteorder("="))
         fill = np.nan if name == self.output.name else None
         variable = self.file.createVariable(name, stored, dims, fill_value=fill)
         variable.set_auto_maskandscale(False)
         variable.setncatts({**attrs, **({"dtype": "bool"} if dtype.kind == "b" else {})})
+        return variable
+
+    def _create_letters(
+        self, name: str, dims: tuple[str, ...], width: int, attrs: Mapping[str, str]
+    ) -> Any:
+        """NetCDF's text of a fixed length. Its readers join the letters, given the encoding."""
+        letters = self.file.createDimension(unused(f"{name}_letter", self._taken), width).name
+        variable = self.file.createVariable(
+            name, "S1", (*dims, letters), "zlib", GZIP_LEVEL, chunksizes=(TEXT_ROWS, width)
+        )
+        variable.setncatts({**attrs, "_Encoding": "utf-8"})
         return variable

@@ -10,6 +10,7 @@ import numpy as np
 from streampca.arrays import Array
 from streampca.sources import times
 from streampca.sources.layout import Layout
+from streampca.writers import text
 from streampca.writers.base import Writer, unused
 
 # So that a name of four-byte characters, with a number after it, is still a legal file name.
@@ -17,6 +18,9 @@ _LONGEST_NAME = 60
 
 
 class TreeWriter(Writer):
+    #: Whether text of any length is compressed. If not, repetitive text gets a fixed length.
+    compresses_text = False
+
     @abstractmethod
     def open(self) -> None: ...
 
@@ -29,7 +33,7 @@ class TreeWriter(Writer):
         dtype: np.dtype,
         attrs: Mapping[str, str],
     ) -> Any:
-        """An array that takes slices. The type `object` is text."""
+        """An array that takes slices. The type `object` is text, and bytes are repetitive UTF-8."""
 
     def begin(self) -> None:
         output = self.output
@@ -52,7 +56,10 @@ class TreeWriter(Writer):
         label, axes = self.output.labels[name], self.output.layout.sample_axes
         values, attrs = _storable(label.read(range(0)), label.attrs)
         along = axes if label.axis is None else [axes[label.axis]]
-        return self._create_beside(name, along, values.dtype, attrs)
+        dtype = values.dtype
+        if dtype.kind == "O" and len(axes) == 1 and not self.compresses_text:
+            dtype = text.stored_type(label, self.output.layout.matrix_shape[0])
+        return self._create_beside(name, along, dtype, attrs)
 
     def _create_beside(
         self, wanted: str, axes: Sequence[int], dtype: np.dtype, attrs: Mapping[str, str]
@@ -72,6 +79,9 @@ class TreeWriter(Writer):
         for name, array in self.labels.items():
             label = self.output.labels[name]
             values, _ = _storable(label.read(rows), label.attrs)
+            if values.dtype == object and array.dtype.kind == "S":
+                text.write_fixed(array, rows, values)
+                continue
             if label.axis is None:
                 only_rows = Layout(shape, tuple(range(len(shape))))
                 for box, view in only_rows.regions(rows, range(1), values[:, np.newaxis]):

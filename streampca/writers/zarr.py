@@ -22,7 +22,7 @@ from streampca.writers.tree import TreeWriter
 
 
 class ZarrWriter(TreeWriter):
-    takes_processes = True
+    takes_processes = compresses_text = True
 
     def open(self) -> None:
         # A remote store has no hidden draft. Its metadata waits here, so that an unfinished store

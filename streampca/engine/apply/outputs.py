@@ -80,7 +80,9 @@ def of_reconstruction(application: Application, model: Model) -> Output:
     if features.names is not None and not coords:
         coords = {feature_dims[0]: Coordinate(feature_dims, features.names.astype(object))}
     meaning = {} if model.recipe.settings.preprocess else model.recipe.attrs or {}
-    units = {name: meaning[name] for name in ("units", "long_name") if name in meaning}
+    units: dict[str, str] = {
+        name: meaning[name] for name in ("units", "long_name") if name in meaning
+    }
     return replace(
         table,
         layout=Layout(frame.join(shape, features.shape), axes),
