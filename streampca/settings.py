@@ -140,10 +140,21 @@ def _as_plain(value: Any) -> Any:
     return np.asarray(sorted(value) if isinstance(value, set) else value).tolist()
 
 
+def spells_mask(columns: Any) -> bool:
+    """Zeros and ones with repeats are a mask, since nobody lists an index twice."""
+    values = np.asarray(columns)
+    if values.dtype.kind not in "iuf":
+        return False
+    distinct = np.unique(values).tolist()
+    return set(distinct) <= {0, 1} and len(distinct) < values.size
+
+
 def _plain_columns(columns: Any) -> Any:
     """A mask goes by its labels. Names and indices are labels themselves."""
     if hasattr(columns, "dims") and columns.ndim > 1 and columns.dtype != bool:
         columns = columns.fillna(0) != 0
+    elif spells_mask(columns):
+        columns = (columns if hasattr(columns, "dtype") else np.asarray(columns)) != 0
     is_mask = getattr(getattr(columns, "dtype", None), "kind", None) == "b"
     return plain_labelled(columns) if is_mask else _as_plain(columns)
 

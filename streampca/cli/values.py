@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.cli.options import ReadingOptions, ResourceOptions, StatisticsOptions
 from streampca.errors import SettingsError
-from streampca.settings import Rank, Resources, checked_rank
+from streampca.settings import Rank, Resources, checked_rank, spells_mask
 from streampca.sources.input import Reading
 from streampca.sources.labels import Features
 from streampca.storage.locations import read_errors
@@ -60,8 +60,10 @@ def _columns(text: str, features: Features) -> Any:
     """Numbers are indices, unless they are the columns' names, as Entrez gene ids are."""
     items = _items(text)
     names = set() if features.names is None else set(features.names.tolist())
-    if all(re.fullmatch(r"-?\d+", item) for item in items) and not names.issuperset(items):
-        return list(map(int, items))
+    if all(re.fullmatch(r"-?\d+", item) for item in items):
+        numbers = list(map(int, items))
+        if spells_mask(numbers) or not names.issuperset(items):
+            return numbers
     return text if items == [text] or text in names else items
 
 

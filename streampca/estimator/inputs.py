@@ -16,27 +16,62 @@ from streampca.sources.input import Reading
 from streampca.sources.objects import opener_of
 from streampca.sources.opening import as_source, names_files
 from streampca.sources.source import Source, Span
+from streampca.sources.tables.drift import naming_features
+from streampca.sources.tables.rule import NO_VALUES
 
 
 def source_of(X: Any, reading: Reading) -> Source:
     """What streampca does not know is left to scikit-learn, to convert or to refuse."""
     plain = isinstance(X, np.ndarray) and X.ndim > 1 and X.shape[1] and is_real(X.dtype)
     if not (plain or isinstance(X, Source) or issparse(X) or names_files(X) or opener_of(X)):
+        _check_convertible(X)
         X = check_array(on_host(X), allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
     return as_source(X, reading)
+
+
+def _check_convertible(X: Any) -> None:
+    """scikit-learn would ask for these to be reshaped."""
+    if not (hasattr(X, "__len__") or hasattr(X, "__array__") or np.isscalar(X)):
+        raise InputError(
+            f"X is a {type(X).__name__}, which streampca cannot read. Give an array, a table, "
+            "the path of a file, or batches."
+        )
+    first = X[0] if isinstance(X, list | tuple) and X else None
+    if (
+        isinstance(first, list | tuple)
+        and len(first) == 2
+        and np.ndim(first[0]) > np.ndim(first[1])
+    ):
+        raise InputError(
+            f"X is a {type(X).__name__} of pairs. If each is a row and its label, give "
+            "[row for row, label in X]."
+        )
 
 
 def stacked_source(X: Any, reading: Reading) -> Source:
     """A list of batches can be read again, as one matrix, and so every solver can take it."""
     if not is_batches(X):
         return source_of(X, reading)
+    source = _stacked_batches(X, reading)
+    # A column with only nulls in the first batch is a feature if it is one in a later batch.
+    if blanks := {name for name, why in source.first.set_aside.items() if why == NO_VALUES}:
+        shown = (naming_features(one, reading).named_features for one in source.inputs)
+        if named := blanks & frozenset().union(*shown):
+            return _stacked_batches(
+                X, replace(reading, named_features=reading.named_features | named)
+            )
+    return source
+
+
+def _stacked_batches(X: Any, reading: Reading) -> Source:
     spans: list[Span] = []
     for number, (batch, naming) in enumerate(batches_of(X)):
         with naming:
             source = source_of(batch, replace(reading, alone=False))
         reading = replace(reading, habit=source.habit)
         for span in source.spans:
-            spans.append(Span(replace(span.input, name=f"Batch {number:,}"), span.rows))
+            name = span.input.name if span.input.origin else f"Batch {number:,}"
+            spans.append(Span(replace(span.input, name=name), span.rows))
     return Source(tuple(spans), reading.habit)
 
 

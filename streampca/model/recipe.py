@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import Array
+from streampca.arrays import Array, is_sparse
 from streampca.errors import InputError, SettingsError, listing
 from streampca.settings import STATISTICAL, Settings
 from streampca.sources.alignment import Sides, check_meaning, match_columns, meaning_of, spread_over
 from streampca.sources.alignment.coordinates import latitude_of
+from streampca.sources.alignment.meaning import COUNTS, first_stated, holds_counts
 from streampca.sources.input import Habit, Reading
 from streampca.sources.labels import Features
 from streampca.sources.source import Source
+from streampca.storage.locations import read_errors
 
 # The settings that give each column a value, and so are compared by their effect.
 _PER_COLUMN = ("columns", "feature_weight")
@@ -32,21 +34,24 @@ class Recipe:
     column_weights: Array | None = None
     #: The per-row array of the inputs that holds the sample weights.
     weight_key: str | None = None
-    #: What the values mean: their variable, units and calendar, as far as the first input said.
+    #: What the values mean: their variable, units and calendar, as far as its inputs said.
     attrs: dict[str, str] | None = None
 
     @classmethod
     def of(cls, settings: Settings, features: Features, habit: Habit, **rest: Any) -> "Recipe":
-        selected, weights = _selected(settings.columns, features), _weights(settings, features)
+        selected = _selected(settings.columns, features)
+        weights = _weights(settings, features, selected)
+        weights = None if weights is None else np.nan_to_num(weights)
         return cls(settings, features, habit, selected, weights, **rest)
 
     @classmethod
     def for_source(cls, source: Source, settings: Settings, sample_weight: Any) -> "Recipe":
-        key, attrs = (
-            sample_weight if isinstance(sample_weight, str) else None,
-            meaning_of(source.first),
-        )
-        return cls.of(settings, source.features, source.habit, weight_key=key, attrs=attrs)
+        key = sample_weight if isinstance(sample_weight, str) else None
+        attrs = first_stated(source.inputs)
+        recipe = cls.of(settings, source.features, source.habit, weight_key=key, attrs=attrs)
+        if recipe.column_weights is not None and not recipe.column_weights.all():
+            _check_absent_weights(recipe, source)
+        return recipe
 
     @property
     def width(self) -> int:
@@ -92,30 +97,43 @@ class Recipe:
 
     def check_meaning(self, source: Source, other: str, joining: bool) -> None:
         """Refuse another quantity. Rows that are only projected may have any calendar."""
-        own = {
-            name: one for name, one in (self.attrs or {}).items() if joining or name != "calendar"
-        }
+        own = self._compared_meaning()
+        stated_by = dict.fromkeys(own, other)
         for one in source.inputs:
-            meaning = meaning_of(one, vouched_for=source.key_is_given)
-            check_meaning(meaning, own, Sides(one.name, other))
-            vouched_for = "logged" in own and self.habit.key_was_given
-            if "logged" in meaning and "log1p" in self.settings.preprocess and not vouched_for:
+            meaning = meaning_of(one, vouched_for=one.key_is_given)
+            vouched_for = "logged" in (self.attrs or {}) and self.habit.key_was_given
+            if (
+                "log1p" in self.settings.preprocess
+                and meaning.pop("logged", "")
+                and not vouched_for
+            ):
                 raise InputError(
                     f"{one.name} has been through log1p, as its uns says, and {other} would apply "
-                    "log1p again. Choose its counts with --key, as in --key layers/counts. If X "
-                    "does hold counts, say so with --key X."
+                    "log1p again. If another of its arrays holds the counts, choose that with "
+                    "--key; if none does, fit without log1p in preprocess. If X does hold counts, "
+                    "say so with --key X."
                 )
-            is_counts = one.stored_dtype.kind in "iu" and not source.key_is_given
-            if is_counts and "logged" in own and not self.settings.preprocess:
-                raise InputError(
-                    f"{one.name} holds whole numbers, and {other} was fitted on values that had "
-                    "been through log1p. Normalise and log them in the same way first."
-                )
+            is_doubted = "logged" in own and not one.key_is_given
+            if is_doubted and (one.stored_dtype.kind in "iu" or holds_counts(one)):
+                meaning |= COUNTS
+            if not joining:
+                meaning.pop("calendar", None)
+            # What the model does not state, the first input to state it stands for.
+            for name in dict.fromkeys(stated_by.values()):
+                facts = {fact: own[fact] for fact in own if stated_by[fact] == name}
+                check_meaning(meaning, facts, Sides(one.name, name))
+            if joining:
+                own, stated_by = meaning | own, dict.fromkeys(meaning, one.name) | stated_by
+
+    def _compared_meaning(self) -> dict[str, str]:
+        """A model that takes logarithms was given counts, whatever their `uns` said."""
+        ignored = "logged" if "log1p" in self.settings.preprocess else None
+        return {name: one for name, one in (self.attrs or {}).items() if name != ignored}
 
     def order_of(self, other: "Recipe", name: str) -> Array | None:
         """Where another recipe keeps each of these columns, if their sums may be merged."""
         sides = Sides(name, "the first model")
-        check_meaning(other.attrs or {}, self.attrs or {}, sides, can_name=False)
+        check_meaning(other._compared_meaning(), self._compared_meaning(), sides, can_name=False)
         order = match_columns(other.features, self.features, sides)
         plain = {key: getattr(other.settings, key) for key in STATISTICAL if key not in _PER_COLUMN}
         self.check_settings(plain, name)
@@ -174,12 +192,22 @@ def _mask(given: Array, features: Features) -> Array:
         return given.ravel()
     if given.dtype.kind == "U":
         return _named(given.tolist(), features)
-    if given.size and (
-        given.dtype.kind not in "iu" or given.min() < -count or given.max() >= count
-    ):
+    are_numbers = given.dtype.kind in "iu"
+    are_positions = are_numbers and bool(((-count <= given) & (given < count)).all())
+    spelled = list(map(str, given.ravel().tolist()))
+    are_names = are_numbers and features.names is not None and set(spelled) <= set(features.names)
+    if given.size and not are_positions:
+        if are_names:
+            return _named(spelled, features)
         raise SettingsError(f"columns must be names, a mask, or indices from 0 to {count - 1}.")
     mask = np.zeros(count, bool)
     mask[given.astype(np.intp)] = True
+    if are_names and not np.array_equal(mask, _named(spelled, features)):
+        raise SettingsError(
+            f"columns has {listing(spelled)}, which are the positions of some columns and the "
+            "names of others. Give names as text, as in columns=[str(name) for name in names], "
+            "or give a mask."
+        )
     return mask
 
 
@@ -195,14 +223,15 @@ def _named(wanted: list[str], features: Features) -> Array:
     return np.array([name in chosen for name in names])
 
 
-def _weights(settings: Settings, features: Features) -> Array | None:
+def _weights(settings: Settings, features: Features, selected: Array | None) -> Array | None:
     given = settings.feature_weight
     if given is None:
         return None
     if given == "coslat":
         return _area_weights(features)
     try:
-        weights = spread_over(given, features, Sides("feature_weight", "the input")).astype(float)
+        weights = spread_over(given, features, Sides("feature_weight", "the input"), selected)
+        weights = weights.astype(float)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError):
@@ -210,9 +239,28 @@ def _weights(settings: Settings, features: Features) -> Array | None:
             f"feature_weight must be 'coslat', or numbers that broadcast over the features' shape "
             f"{features.shape}."
         ) from None
-    if not (np.isfinite(weights) & (weights >= 0)).all():
-        raise SettingsError("feature_weight has a negative, NaN or infinite value. Use 0 or more.")
+    if (np.isinf(weights) | (weights < 0)).any():
+        raise SettingsError("feature_weight has a negative or infinite value. Use 0 or more.")
     return weights
+
+
+def _check_absent_weights(recipe: Recipe, source: Source) -> None:
+    """A weight may be NaN where the data is missing too, as on the land of an ocean grid."""
+    weights, columns = _weights(recipe.settings, recipe.features, recipe.selected), recipe.columns()
+    assert weights is not None
+    if not len(absent := columns[np.isnan(weights[columns])]) or not source.shape[0]:
+        return
+    span, row = source.locate(0)
+    one, sides = span.input, Sides(span.input.name, source.name)
+    order = match_columns(one.features, recipe.features, sides, columns)
+    with read_errors(one.name):
+        (block,) = one.matrix.blocks(range(row, row + 1), range(one.features.count), 1)
+    values = block.toarray()[0] if is_sparse(block) else block[0]
+    if len(present := absent[~np.isnan(values[absent if order is None else order[absent]])]):
+        raise SettingsError(
+            f"feature_weight is NaN for {recipe.features.describe(present[0])}, which has values. "
+            "Use 0 or more."
+        )
 
 
 def _area_weights(features: Features) -> Array:

@@ -17,9 +17,10 @@ def is_batches(data: Any) -> bool:
     if hasattr(data, "shape") or hasattr(data, "__array__") or opener_of(data):
         return False
     if isinstance(data, Sequence):
-        return _is_one_batch(data) or (
-            bool(data) and all(_is_matrix(batch) or _leads_with_matrix(batch) for batch in data)
-        )
+        are_paths = (isinstance(item, str | os.PathLike) for item in data)
+        if all(are_paths):
+            return False
+        return _is_one_batch(data) or all(map(_may_be_batch, data))
     return isinstance(data, Iterable)
 
 
@@ -46,6 +47,11 @@ def each_batch(stream: Any) -> Iterator[Any]:
 def on_host(tensor: Any) -> Any:
     """NumPy cannot take a PyTorch tensor that has a gradient, or that is on a GPU."""
     return tensor.detach().cpu() if hasattr(tensor, "detach") and hasattr(tensor, "cpu") else tensor
+
+
+def _may_be_batch(item: Any) -> bool:
+    is_named = isinstance(item, str | os.PathLike | Mapping)
+    return is_named or _is_matrix(item) or _leads_with_matrix(item)
 
 
 def _is_matrix(item: Any) -> bool:

@@ -114,6 +114,7 @@ FORMATS = (
     HDF5,
 )
 
+_NOT_READ = "this is {}, which streampca does not read. Convert it with: {}"
 _TO_PARQUET = "pandas.{}.to_parquet('data.parquet')"
 # What other files are, and the line that brings each in. IN stands for the file.
 _FOREIGN = {
@@ -129,7 +130,6 @@ _FOREIGN = {
     (".tif", ".tiff"): ("a TIFF image", "numpy.save('data.npy', tifffile.imread(IN))"),
     (".hdf", ".h4"): ("HDF4", "h4toh5 IN data.h5"),
     (".rds", ".rdata", ".rda"): ("an R file", "arrow::write_parquet(frame, 'data.parquet') in R"),
-    (".npz",): ("a NumPy archive", "numpy.save('data.npy', numpy.load(IN)['arr_0'])"),
     (".pkl", ".pickle", ".joblib", ".pt"): ("a pickle", "numpy.save('data.npy', the_array)"),
     (".gz", ".bz2", ".xz", ".zst", ".tar"): ("a compressed archive", "its own tool, to unpack it"),
 }
@@ -154,7 +154,7 @@ def suggested_by(suffix: str) -> Format | None:
 def format_of(location: Location) -> Format:
     if kind := sniffed(location):
         return kind
-    raise InputError(f"{location}: {_why_unread(location).replace('IN', repr(str(location)))}")
+    raise InputError(f"{location}: {_why_unread(location)}")
 
 
 def _why_unread(location: Location) -> str:
@@ -163,10 +163,24 @@ def _why_unread(location: Location) -> str:
     with location.open() as file:
         if not file.read(1):
             return "the file is empty. Copy or write it again."
+        if location.suffix == ".npz":
+            return _NOT_READ.format("a NumPy archive", _line_for_archive(file, str(location)))
     for suffixes, (kind, line) in _FOREIGN.items():
         if location.name.lower().endswith(suffixes):
-            return f"this is {kind}, which streampca does not read. Convert it with: {line}"
+            return _NOT_READ.format(kind, line.replace("IN", repr(str(location))))
     return (
         "this is not HDF5, Zarr, NetCDF, Parquet or .npy. If it should be, it is damaged; "
         "if not, load it and convert it with: numpy.save('data.npy', the_array)"
     )
+
+
+def _line_for_archive(file: IO[bytes], path: str) -> str:
+    """The line that converts a sparse matrix, or else the largest array."""
+    import zipfile
+
+    members = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+    sizes = {member.filename.removesuffix(".npy"): member.file_size for member in members}
+    if {"format", "shape", "data"} <= sizes.keys():
+        return f"anndata.AnnData(scipy.sparse.load_npz({path!r}).tocsr()).write_h5ad('data.h5ad')"
+    largest = max(sizes, key=sizes.__getitem__, default="arr_0")
+    return f"numpy.save('data.npy', numpy.load({path!r})[{largest!r}])"

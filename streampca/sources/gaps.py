@@ -1,7 +1,7 @@
 """What an input stores in place of a value: marker numbers, and chunks that were never written."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 from streampca.arrays import Array, Block, is_sparse
 from streampca.errors import InputError
 from streampca.sources.input import Input, Reading
-from streampca.sources.layout import Bands
-from streampca.sources.lazy import LazyMatrix, as_block
-from streampca.sources.matrix import DenseMatrix, Matrix
+from streampca.sources.lazy import as_block
+from streampca.sources.matrix import Matrix
 from streampca.sources.unwritten import with_unwritten_settled
 
 
@@ -25,13 +24,13 @@ def with_gaps_marked(one: Input, reading: Reading) -> Input:
 
 def _marked(one: Input, markers: Sequence[float]) -> Matrix:
     matrix = one.matrix
-    if isinstance(matrix, DenseMatrix):
-        stored = matrix.array.dtype.newbyteorder("=")
+    if dense := matrix.dense:
+        stored = dense.array.dtype.newbyteorder("=")
         # CF's `_Unsigned` gives the same bits a second name.
-        unsigned = getattr(matrix.decode, "dtype", stored)
+        unsigned = getattr(dense.decode, "dtype", stored)
         numbers = np.append(_held_as(markers, stored), _held_as(markers, unsigned).view(stored))
-        decode = partial(_masked, numbers, matrix.decode)
-        return replace(matrix, decode=decode, dtype=decode(np.zeros(1, stored)).dtype)
+        decode = partial(_masked, numbers, dense.decode)
+        return replace(dense, decode=decode, dtype=decode(np.zeros(1, stored)).dtype)
     if matrix.nonzeros is not None and 0 in markers:
         raise InputError(
             f"{one.name}: it is sparse, so its zeros are not stored and cannot mean missing. "
@@ -44,13 +43,8 @@ def _marked(one: Input, markers: Sequence[float]) -> Matrix:
         numbers = np.append(numbers, _held_as(rounded, np.dtype(np.float32)))
     if not len(numbers):
         return matrix
-    dtype, mask = np.result_type(np.float32, matrix.dtype), partial(_masked_block, numbers)
-    if isinstance(matrix, LazyMatrix):
-        from dask.array.utils import meta_from_array
-
-        meta = meta_from_array(matrix.array, dtype=dtype)
-        return replace(matrix, dtype=dtype, array=matrix.array.map_blocks(mask, meta=meta))
-    return _MaskedMatrix(matrix.shape, dtype, matrix, mask)
+    dtype = np.result_type(np.float32, matrix.dtype)
+    return matrix.converted(partial(_masked_block, numbers), dtype)
 
 
 def _held_as(markers: Sequence[float], dtype: np.dtype) -> Array:
@@ -82,34 +76,3 @@ def _masked_block(numbers: Array, values: Any) -> Block:
         return _masked(numbers, None, block)
     data = _masked(numbers, None, block.data)
     return type(block)((data, block.indices, block.indptr), shape=block.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class _MaskedMatrix(Matrix):
-    stored: Matrix
-    mask: Callable[[Block], Block]
-
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        yield from map(self.mask, self.stored.blocks(rows, columns, step))
-
-    @property
-    def row_bands(self) -> Bands:
-        return self.stored.row_bands
-
-    @property
-    def column_bands(self) -> Bands:
-        return self.stored.column_bands
-
-    @property
-    def nonzeros(self) -> int | None:
-        return self.stored.nonzeros
-
-    @property
-    def companions(self) -> tuple[str, ...]:
-        return self.stored.companions
-
-    def reading_bytes(self, rows: int, step: int) -> float:
-        return self.stored.reading_bytes(rows, step) + min(rows, step) * self.row_bytes
-
-    def narrowed(self, rows: range) -> Matrix:
-        return replace(self, stored=self.stored.narrowed(rows))

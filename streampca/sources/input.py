@@ -175,6 +175,8 @@ class Input:
     discrete: Mapping[str, Label] = field(default_factory=dict)
     #: The chunks that were never written.
     absent_chunks: int = 0
+    #: Whether this call named the array, and so has said what it holds.
+    key_is_given: bool = False
 
     def __post_init__(self) -> None:
         rows, columns = self.matrix.shape

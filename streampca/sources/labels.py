@@ -10,6 +10,9 @@ import numpy as np
 
 from streampca.arrays import Array, as_slice
 
+#: Floats hold each whole number up to this one. Larger ids with nulls are carried as text.
+LARGEST_EXACT = 2**53
+
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
@@ -74,6 +77,10 @@ class Features:
     @property
     def count(self) -> int:
         return prod(self.shape)
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.names is not None or bool(self.coords)
 
     def equals(self, other: "Features") -> bool:
         """Whether the labels are the same to the letter."""

@@ -1,7 +1,7 @@
 """Dask arrays. Their blocks become dependencies of our tasks, so that no computation nests."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,12 @@ class LazyMatrix(Matrix):
         """Computes at once. A pass takes the blocks from `work` instead."""
         values = self.array[rows.start : rows.stop].compute()
         return computed([values], rows.start).blocks(rows, columns, step)
+
+    def converted(self, convert: Callable[[Block], Block], dtype: np.dtype) -> Matrix:
+        from dask.array.utils import meta_from_array
+
+        meta = meta_from_array(self.array, dtype=dtype)
+        return replace(self, dtype=dtype, array=self.array.map_blocks(convert, meta=meta))
 
     @cached_property
     def work(self) -> "LazyWork":

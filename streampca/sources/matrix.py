@@ -23,6 +23,7 @@ from streampca.arrays import (
 )
 from streampca.sources.layout import Bands, EvenBands, Layout, whole_bands
 from streampca.storage.containers.base import StoredArray
+from streampca.storage.containers.written import Written
 
 # What is read at once where each read has a high fixed cost.
 SLAB_BYTES = 16 * MIB
@@ -81,6 +82,69 @@ class Matrix(ABC):
         """A matrix that can read these rows, and is no heavier to send than it need be."""
         return self
 
+    @property
+    def dense(self) -> "DenseMatrix | None":
+        """Itself, if it decodes one stored array."""
+        return None
+
+    @property
+    def sparse_written(self) -> tuple[Written | None, Written | None, Written | None]:
+        """The chunks of its sparse values, indices and pointers; None for each that lacks none."""
+        return None, None, None
+
+    def converted(self, convert: Callable[[Block], Block], dtype: np.dtype) -> "Matrix":
+        """With a function applied to each block."""
+        return _ConvertedMatrix(self.shape, dtype, self, convert)
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixView(Matrix):
+    """A matrix that is stored as another one is."""
+
+    stored: Matrix
+
+    @property
+    def is_in_memory(self) -> bool:  # type: ignore[override]
+        return self.stored.is_in_memory
+
+    @property
+    def row_bands(self) -> Bands:
+        return self.stored.row_bands
+
+    @property
+    def column_bands(self) -> Bands:
+        return self.stored.column_bands
+
+    @property
+    def nonzeros(self) -> int | None:
+        return self.stored.nonzeros
+
+    @property
+    def library_bytes(self) -> float:
+        return self.stored.library_bytes
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return self.stored.companions
+
+    @property
+    def sparse_written(self) -> tuple[Written | None, Written | None, Written | None]:
+        return self.stored.sparse_written
+
+    def narrowed(self, rows: range) -> Matrix:
+        return replace(self, stored=self.stored.narrowed(rows))
+
+
+@dataclass(frozen=True, eq=False)
+class _ConvertedMatrix(MatrixView):
+    convert: Callable[[Block], Block]
+
+    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+        yield from map(self.convert, self.stored.blocks(rows, columns, step))
+
+    def reading_bytes(self, rows: int, step: int) -> float:
+        return self.stored.reading_bytes(rows, step) + min(rows, step) * self.row_bytes
+
 
 @dataclass(frozen=True, eq=False)
 class DenseMatrix(Matrix):
@@ -110,6 +174,10 @@ class DenseMatrix(Matrix):
     @property
     def companions(self) -> tuple[str, ...]:
         return self.array.companions
+
+    @property
+    def dense(self) -> "DenseMatrix":
+        return self
 
     def _bands(self, side: int) -> Bands:
         split = self.layout.split

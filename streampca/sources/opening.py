@@ -104,8 +104,9 @@ def _first_with_width(locations: Sequence[Location], reading: Reading) -> tuple[
 
 def stack(inputs: Sequence[Input], reading: Reading) -> Source:
     inputs = [with_gaps_marked(one, reading) for one in inputs]
-    source = Source.of(inputs, _habit(inputs[0], reading), reading.rows)
-    return replace(source, key_is_given=reading.key is not None)
+    if reading.key is not None:
+        inputs = [replace(one, key_is_given=True) for one in inputs]
+    return Source.of(inputs, _habit(inputs[0], reading), reading.rows)
 
 
 def _habit(first: Input, reading: Reading) -> Habit:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, overlap
+from streampca.errors import InputError
 from streampca.sources.alignment import Sides, match_columns
 from streampca.sources.input import Habit, Input, Origin, Reading
 from streampca.sources.labels import Features
@@ -33,8 +34,6 @@ class Source:
     habit: Habit = field(default_factory=Habit)
     #: What `open_source` was given, since a model may have to open it with its own habit.
     request: tuple[Any, Reading] | None = None
-    #: Whether this call named the array, and so has said what it holds.
-    key_is_given: bool = False
 
     @classmethod
     def of(cls, inputs: Sequence[Input], habit: Habit, rows: slice | None = None) -> "Source":
@@ -54,9 +53,12 @@ class Source:
     def inputs(self) -> list[Input]:
         return list(dict.fromkeys(span.input for span in self.spans))
 
-    @property
+    @cached_property
     def features(self) -> Features:
-        return self.first.features
+        """Those of the first input that has labels, or else names for its axes."""
+        alike = [one.features for one in self.inputs]
+        alike = [one for one in alike if one.count == alike[0].count]
+        return max(alike, key=lambda one: 2 if one.is_labelled else bool(one.dims))
 
     @property
     def set_aside(self) -> dict[str, str]:
@@ -178,12 +180,30 @@ class Source:
         self, wanted: Features, other: str, needed: Array | None = None
     ) -> dict[Input, Array | None]:
         """For each input, where it keeps the wanted columns; None where it is in step."""
+        if self.features.is_labelled and not wanted.is_labelled:
+            # Where the wanted columns have no labels, the inputs must still agree with each other.
+            leader = next(one for one in self.inputs if one.features is self.features)
+            order = match_columns(self.features, wanted, Sides(leader.name, other), needed)
+            among = self.aligned(self.features, leader.name)
+            if order is None:
+                return among
+            return {one: order if own is None else own[order] for one, own in among.items()}
         orders: dict[Features, Array | None] = {}
         for one in self.inputs:
             if one.features not in orders:
+                if needed is None and one.features is not wanted:
+                    self._check_types(one)
                 sides = Sides(one.name, other)
                 orders[one.features] = match_columns(one.features, wanted, sides, needed)
         return {one: orders[one.features] for one in self.inputs}
+
+    def _check_types(self, one: Input) -> None:
+        for name in () if one.features.names is None else one.features.names.tolist():
+            if reason := self.first.set_aside.get(name):
+                raise InputError(
+                    f"The column {name!r} holds numbers in {one.name}, but is set aside in "
+                    f"{self.first.name} ({reason}). Give it one type, or name it in id_columns."
+                )
 
     def describe(self) -> str:
         """How the shape is read."""

@@ -11,6 +11,7 @@ from streampca.arrays import MIB, Array, Block, as_slice, ceil_div, split_range
 from streampca.sources.layout import Bands, EvenBands
 from streampca.sources.matrix import Matrix, split_evenly
 from streampca.storage.containers.base import Reader, StoredArray
+from streampca.storage.containers.written import Written
 
 # The most values that are read at once, unless a single row has more.
 _RUN = MIB
@@ -48,6 +49,10 @@ class SparseMatrix(Matrix):
     @property
     def companions(self) -> tuple[str, ...]:
         return self.data.companions + self.indices.companions + self.pointers.companions
+
+    @property
+    def sparse_written(self) -> tuple[Written | None, Written | None, Written | None]:
+        return self.data.written, self.indices.written, self.pointers.written
 
     def reading_bytes(self, rows: int, step: int) -> float:
         chunks = 3 * (self.data.chunks[0] + self.indices.chunks[0]) * 8

@@ -61,4 +61,4 @@ def _with_file_label(one: Input) -> Input:
 
 
 def _repeated(text: str, rows: range) -> Array:
-    return np.repeat(np.array([text], object), len(rows))
+    return np.broadcast_to(np.array(text, object), len(rows))

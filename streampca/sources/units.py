@@ -31,6 +31,7 @@ def converted(values: Array, own: str, wanted: str) -> Array:
 def _readings(text: str) -> list[Any]:
     """To UDUNITS a space is a product, but people also write "deg C" for "deg_C"."""
     cf_units, found = require("cf_units", "Comparing two spellings of a unit"), []
+    text = "mbar" if text.strip().lower() == "mb" else text  # To UDUNITS it is a millibarn.
     for spelling in dict.fromkeys([text.strip(), "_".join(text.split())]):
         try:
             with cf_units.suppress_errors():

@@ -9,8 +9,6 @@ from streampca.arrays import Array
 from streampca.errors import InputError, listing
 from streampca.sources.input import Input, Reading
 from streampca.sources.layout import Layout
-from streampca.sources.matrix import DenseMatrix
-from streampca.sources.sparse import SparseMatrix
 from streampca.storage.containers.written import Runs, Written, chunk_grid
 
 _FILL = "unwritten='fill' (--unwritten fill)"
@@ -18,10 +16,9 @@ _SKIP = "unwritten='skip' (--unwritten skip)"
 
 
 def with_unwritten_settled(one: Input, reading: Reading) -> Input:
-    matrix = one.matrix
-    if isinstance(matrix, SparseMatrix):
-        return _settled_sparse(one, matrix, reading)
-    if not isinstance(matrix, DenseMatrix) or not (written := matrix.array.written):
+    if any(one.matrix.sparse_written):
+        return _settled_sparse(one, reading)
+    if not (matrix := one.matrix.dense) or not (written := matrix.array.written):
         return one
     one = replace(one, absent_chunks=written.absent)
     fill = np.full(1, written.fill, matrix.array.dtype.newbyteorder("="))
@@ -103,16 +100,16 @@ def _within(runs: list[range], count: int, reading: Reading) -> list[range]:
     return [run for run in runs if run.start < wanted.stop and wanted.start < run.stop]
 
 
-def _settled_sparse(one: Input, matrix: SparseMatrix, reading: Reading) -> Input:
-    data, indices, pointers = matrix.data.written, matrix.indices.written, matrix.pointers.written
+def _settled_sparse(one: Input, reading: Reading) -> Input:
+    data, indices, pointers = one.matrix.sparse_written
     lacking = [member for member in (data, indices, pointers) if member]
     # Zarr leaves out a chunk of zeros: stored zeros, the first column, or empty rows at the start.
     omitted = all(member.omits_fill and member.fill == 0 for member in lacking)
-    no_end = pointers and matrix.nonzeros and not pointers.present.holds(pointers.grid[0] - 1)
+    no_end = pointers and one.matrix.nonzeros and not pointers.present.holds(pointers.grid[0] - 1)
     if (not omitted or no_end or (data and indices)) and reading.unwritten != "fill":
         raise InputError(
             f"{one.name}: its sparse arrays declare chunks that were never written, so it may be "
             "half written, and the rows of a sparse matrix cannot be skipped. Write it again, or "
             f"give {_FILL} if the chunks stand for their fill value."
         )
-    return replace(one, absent_chunks=sum(member.absent for member in lacking)) if lacking else one
+    return replace(one, absent_chunks=sum(member.absent for member in lacking))

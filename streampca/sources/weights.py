@@ -1,5 +1,6 @@
 """Sample weights: a per-row array of the inputs, or values that the caller holds."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,8 +12,8 @@ from streampca.errors import SettingsError
 from streampca.settings import plain_labelled
 from streampca.sources.alignment import Sides, spread_over
 from streampca.sources.input import Input
-from streampca.sources.labels import Coordinate, Features
-from streampca.sources.row_labels import stacked_labels
+from streampca.sources.labels import Coordinate, Features, Label
+from streampca.sources.row_labels import stacked_label
 from streampca.sources.source import Source
 
 #: For each input: reads the weights of some of its rows.
@@ -54,12 +55,17 @@ def _in_row_order(given: Any, source: Source) -> Any:
     return given
 
 
+def _per_row(one: Input) -> Mapping[str, Label]:
+    return ChainMap(one.labels, one.discrete)  # type: ignore[arg-type]
+
+
 def _series_in_row_order(series: Any, source: Source) -> Any:
-    labels = source.first.labels
+    labels = _per_row(source.first)
     names = (series.index.name, "index", "obs_names") if series.index.nlevels == 1 else ()
     name = next((name for name in names if name in labels), None)
     is_numbered = series.index.sort_values().tolist() == list(range(source.shape[0]))
-    if name and not (is_numbered and series.index.is_monotonic_increasing and name != "index"):
+    only_counts = is_numbered and series.index.is_monotonic_increasing
+    if name and (name in (series.index.name, "index") or not only_counts):
         return _spread(series.rename_axis(name), source)
     # A frame's default index is not kept as a label, but it numbers the rows all the same.
     return series.sort_index() if is_numbered and source.features.names is not None else series
@@ -70,10 +76,10 @@ def _spread(given: Any, source: Source) -> Array:
     shape, dims = source.layout.split(source.layout.shape)[0], source.first.sample_dims
     if not dims or len(dims) != len(shape):
         shape, dims = (len(rows),), tuple(labelled["dims"][:1])
-    coords = {
-        name: Coordinate(dims, label.read(rows).reshape(shape), label.attrs)
-        for name, label in stacked_labels(source).items()
-        if name in labelled["coords"]
-    }
+    coords = {}
+    for name in labelled["coords"]:
+        if all(name in _per_row(one) for one in source.inputs):
+            label = stacked_label(source, {one: _per_row(one)[name] for one in source.inputs})
+            coords[name] = Coordinate(dims, label.read(rows).reshape(shape), label.attrs)
     sides = Sides("sample_weight", source.name)
     return spread_over(labelled, Features(shape, None, dims, coords), sides)

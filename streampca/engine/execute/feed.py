@@ -99,7 +99,11 @@ class Feed:
     def for_fit(cls, source: Source, recipe: Recipe, weights: Weights | None, other: str) -> "Feed":
         """`other` is what messages call the recipe's side."""
         recipe.check_meaning(source, other, joining=True)
-        orders, steps = source.aligned(recipe.features, other), recipe.settings.preprocess
+        steps = recipe.settings.preprocess
+        # A first fit that names no columns must not drop those that only its later inputs have.
+        is_settled = recipe.settings.named_columns or recipe.features is not source.features
+        needed = recipe.columns() if is_settled and not sees_whole_rows(steps) else None
+        orders = source.aligned(recipe.features, other, needed)
         return cls(source, recipe.features, steps, recipe.selected, orders, weights)
 
     @property

@@ -12,6 +12,11 @@ from streampca.errors import InputError, listing
 from streampca.sources.alignment.grids import Sides, match_cells
 from streampca.sources.labels import Coordinate, Features
 
+_SAME_COLUMNS = (
+    "Give inputs with the same columns. A new fit can instead name the shared ones in columns, "
+    "unless preprocess has a step that sees whole rows, as total and l2 do."
+)
+
 
 def match_columns(
     found: Features, wanted: Features, sides: Sides, needed: Array | None = None
@@ -35,12 +40,17 @@ def match_columns(
     return None if (order == np.arange(len(order))).all() else order
 
 
-def spread_over(given: Any, features: Features, sides: Sides) -> Array:
-    """A mask or weights, as `settings.plain_labelled` holds them, with a value for each column."""
+def spread_over(given: Any, features: Features, sides: Sides, needed: Array | None = None) -> Array:
+    """A mask or weights, as `settings.plain_labelled` holds them, with a value for each column.
+
+    Named columns beyond the `needed` ones may be absent, and then get 0.
+    """
     values = np.asarray(given["values"] if isinstance(given, dict) else given)
     own = _features_of(given, values.shape) if isinstance(given, dict) else Features(values.shape)
     if own.names is not None and features.names is not None:
-        return values[_match_names(own.names, features.names, sides, np.arange(features.count))]
+        needed = np.arange(features.count) if needed is None else needed
+        order = _match_names(own.names, features.names, sides, needed)
+        return np.where(order < 0, 0, values[order])
     own, features = _names_as_axis(own, features), _names_as_axis(features, own)
     if own.dims and features.dims:
         return values.ravel()[match_cells(own, features, sides, spread=True)]
@@ -83,12 +93,12 @@ def _match_names(found: Array, wanted: Array, sides: Sides, needed: Array | None
     if len(absent := wanted[checked][order[checked] < 0]):
         raise InputError(
             f"{sides.found} lacks columns that {sides.wanted} has: {listing(map(repr, absent))}. "
-            "Give inputs with the same columns."
+            + _SAME_COLUMNS
         )
     if needed is None and len(extra := np.delete(found, order)):
         raise InputError(
             f"{sides.found} has columns that {sides.wanted} lacks: {listing(map(repr, extra))}. "
-            "Give inputs with the same columns."
+            + _SAME_COLUMNS
         )
     return order
 

@@ -5,7 +5,7 @@ regular grid, or both axes of a curvilinear one. Each group's cells are matched 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -166,11 +166,28 @@ def _picks(found: Features, wanted: Features, group: _Group, sides: Sides, sprea
         periods.append(period)
     if own_shape == other_shape and all(map(_in_step, own_places, other_places, periods)):
         return np.arange(prod(own_shape))
-    picks = _nearest(own_places, other_places, periods)
-    is_one_to_one = len(np.unique(picks)) == len(picks) == prod(own_shape)
-    if picks.min() < 0 or not (spread or is_one_to_one):
-        raise _other_places(found, wanted, group, sides)
-    return picks
+    # A cyclic grid has both 0 and 360, which differ only if longitudes do not wrap.
+    for tried in (periods, [0.0] * len(periods))[: 1 + any(periods)]:
+        picks = _nearest(own_places, other_places, tried)
+        is_one_to_one = len(np.unique(picks)) == len(picks) == prod(own_shape)
+        if picks.min() >= 0 and (spread or is_one_to_one):
+            return picks
+    telling = tuple(
+        (own, other)
+        for own, other in group.pairs
+        if not (_only_counts(own, found) and _only_counts(other, wanted))
+    )
+    if telling and telling != group.pairs:
+        return _picks(found, wanted, replace(group, pairs=telling), sides, spread)
+    raise _other_places(found, wanted, group, sides)
+
+
+def _only_counts(name: str, features: Features) -> bool:
+    """Whether a coordinate just numbers its axis, from 0 or 1."""
+    one = features.coords[name]
+    if one.dims != (name,) or one.values.dtype.kind not in "iu" or one.attrs.get("units"):
+        return False
+    return one.values[0] in (0, 1) and bool((np.diff(one.values) == 1).all())
 
 
 def _in_step(first: Array, second: Array, period: float) -> bool:

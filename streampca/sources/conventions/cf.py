@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
+from streampca.sources.alignment.meaning import scalar_places
 from streampca.sources.conventions import plain, roles
 from streampca.sources.conventions.packing import Packing, packing_of, unpacked
 from streampca.sources.input import Input, Reading, check_real
@@ -203,6 +204,7 @@ def gridded_input(
         and (one.dims or (not sample_dims and roles.is_time(key, one)))
     }
     features = Features(feature_shape, named, feature_dims, grid, flags)
+    attrs = {**attrs, **scalar_places(coords)}
     return Input(name, matrix, features, layout, stored_dtype, sample_dims, labels, attrs=attrs)
 
 

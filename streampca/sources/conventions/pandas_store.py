@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from streampca.sources.tables.choice import table_input
 from streampca.sources.tables.columns import SAMPLE_ROWS, Column, Kind
 from streampca.sources.tables.rule import MANY_FLOATS, choose
 from streampca.storage.containers.base import Node, Reader, Reversed, StoredArray
+from streampca.storage.containers.written import Written
 from streampca.storage.locations import retrying
 
 # By how the stored name of a column's type starts.
@@ -242,9 +243,8 @@ class _SideBySide(StoredArray):
             place: (np.array(found)[:, 0], np.array(found)[:, 1]) for place, found in pairs.items()
         }
         first = blocks[columns[0].key]
-        return cls(
-            (first.shape[0], len(columns)), dtype, (first.chunks[0], len(columns)), blocks, moves
-        )
+        shape, chunks = (first.shape[0], len(columns)), (first.chunks[0], len(columns))
+        return cls(shape, dtype, chunks, blocks, moves, written=_written_in_all(blocks, shape))
 
     @contextmanager
     def open(self) -> Iterator[Reader]:
@@ -264,6 +264,19 @@ class _SideBySide(StoredArray):
             values = held[key][field or ...].reshape(len(out), -1)
             columns = _compact(targets[inside] - wanted.start)
             out[:, columns] = values[:, _compact(positions[inside])]
+
+
+def _written_in_all(blocks: dict[str, StoredArray], shape: tuple[int, int]) -> Written | None:
+    """A row is written if it is in every block."""
+    if not (lacking := [block.written for block in blocks.values() if block.written]):
+        return None
+    height = gcd(*(one.chunks[0] for one in lacking))
+    starts = np.arange(0, shape[0], height)
+    for one in lacking:
+        numbers, counts = np.unique(one.places()[:, 0], return_counts=True)
+        starts = starts[np.isin(starts // one.chunks[0], numbers[counts == prod(one.grid[1:])])]
+    places = np.column_stack([starts // height, np.zeros_like(starts)])
+    return Written.of(shape, (height, shape[1]), places, 0)  # PyTables fills with zeros.
 
 
 def _rows_first(node: Node) -> StoredArray:

@@ -9,8 +9,7 @@ from streampca.arrays import Array, Block, as_slice
 from streampca.sources.conventions import plain
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import plain_values
-from streampca.sources.layout import Bands
-from streampca.sources.matrix import Matrix
+from streampca.sources.matrix import MatrixView
 from streampca.storage.containers.base import Node
 
 _BY_CELL = (1,)
@@ -49,21 +48,12 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
 
 
 @dataclass(frozen=True, eq=False)
-class _SomeColumns(Matrix):
-    whole: Matrix
+class _SomeColumns(MatrixView):
     kept: Array
 
-    @property
-    def nonzeros(self) -> int | None:
-        return self.whole.nonzeros
-
-    @property
-    def column_bands(self) -> Bands:
-        return self.whole.column_bands
-
     def reading_bytes(self, rows: int, step: int) -> float:
-        return 2 * self.whole.reading_bytes(rows, step)
+        return 2 * self.stored.reading_bytes(rows, step)
 
     def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        for block in self.whole.blocks(rows, range(self.whole.shape[1]), step):
+        for block in self.stored.blocks(rows, range(self.stored.shape[1]), step):
             yield block[:, self.kept[as_slice(columns)]]

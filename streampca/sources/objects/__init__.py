@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streampca.sources.input import Input, Reading
-from streampca.sources.objects.anndata import modality, open_anndata
+from streampca.sources.objects.anndata import modality, open_anndata, raw_as_anndata
 from streampca.sources.objects.arrays import is_instance, open_array
 from streampca.sources.objects.netcdf import open_netcdf4
 from streampca.sources.objects.stores import open_h5py, open_zarr
@@ -31,6 +31,10 @@ def _open_anndata(data: Any, reading: Reading) -> Input:
     return open_anndata(data, reading, open_object)
 
 
+def _open_raw(raw: Any, reading: Reading) -> Input:
+    return _open_anndata(raw_as_anndata(raw), reading)
+
+
 def _open_mudata(data: Any, reading: Reading) -> Input:
     return _open_anndata(*modality(data, reading))
 
@@ -47,6 +51,7 @@ _KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
     ("xarray", "DataArray", open_xarray),
     ("xarray", "Dataset", open_xarray),
     ("anndata", "AnnData", _open_anndata),
+    ("anndata", "Raw", _open_raw),
     ("mudata", "MuData", _open_mudata),
     ("anndata.abc", "CSRDataset", _open_backed_sparse),
     ("anndata.abc", "CSCDataset", _open_backed_sparse),

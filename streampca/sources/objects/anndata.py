@@ -44,6 +44,13 @@ def open_anndata(
     )
 
 
+def raw_as_anndata(raw: Any) -> Any:
+    """Its own `to_adata` would copy the matrix, and the `uns` that describes another one."""
+    import anndata
+
+    return anndata.AnnData(raw.X, obs=raw.obs_names.to_frame()[[]], var=raw.var)
+
+
 def modality(data: Any, reading: Reading) -> tuple[Any, Reading]:
     """The AnnData that a key names in a MuData object, and a reading with the rest of the key."""
     key = reading.key or reading.habit.key or ""

@@ -15,9 +15,16 @@ from streampca.storage.locations import Location, read_errors
 
 
 def open_h5py(item: Any, reading: Reading) -> Input:
-    if item.file.driver in ("sec2", "windows") and os.path.exists(item.file.filename):
+    if _is_at_its_path(item.file):
         return open_file(Location.of(item.file.filename), _keyed(item.name, reading))
     return read_member(node_of(item), item.name, reading)
+
+
+def _is_at_its_path(file: Any) -> bool:
+    """Since it was opened, it may have been replaced, or the working folder may have changed."""
+    if file.driver not in ("sec2", "windows") or not os.path.exists(file.filename):
+        return False
+    return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
 
 
 def open_zarr(item: Any, reading: Reading) -> Input:

@@ -4,8 +4,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -108,7 +108,7 @@ def open_dataset(dataset: Any, reading: Reading) -> Input:
         try:
             files = list(dataset.get_fragments())
         except ValueError:  # A filtered dataset does not give its files.
-            return open_batches(dataset.schema, dataset.to_batches(**_NO_READAHEAD), reading)
+            return open_scanner(dataset.scanner(**_NO_READAHEAD), reading)
         counted = [part for file in files for part in _counted_parts(file)]
         fragments, parts = [part for part, _ in counted], UnevenBands.of([n for _, n in counted])
         keys = {key for file in files for key in ds.get_partition_keys(file.partition_expression)}
@@ -116,7 +116,23 @@ def open_dataset(dataset: Any, reading: Reading) -> Input:
         return ArrowTable(stream, dataset.schema, list(keys)).input(reading, StreamMatrix.of)[0]
 
 
-def open_batches(schema: Any, batches: Iterator[Any], reading: Reading) -> Input:
+def open_scanner(scanner: Any, reading: Reading) -> Input:
+    import pyarrow.dataset as ds
+
+    keys: set[str] = set()  # Known once the batches have been copied.
+
+    def batches() -> Iterator[Any]:
+        for batch, file in scanner.scan_batches():
+            keys.update(ds.get_partition_keys(file.partition_expression))
+            yield batch
+
+    with read_errors("X"):
+        return open_batches(scanner.projected_schema, batches(), reading, keys)
+
+
+def open_batches(
+    schema: Any, batches: Iterator[Any], reading: Reading, partitions: Collection[str] = ()
+) -> Input:
     """Any stream of record batches, even one that can be read only once."""
     import pyarrow.parquet as pq
 
@@ -125,7 +141,7 @@ def open_batches(schema: Any, batches: Iterator[Any], reading: Reading) -> Input
             for batch in filter(len, batches):
                 file.write_batch(batch)
 
-    return _open_copy(write, reading)
+    return _open_copy(write, reading, partitions)
 
 
 def open_lazy_frame(frame: Any, reading: Reading) -> Input:
@@ -145,7 +161,9 @@ def open_lazy_frame(frame: Any, reading: Reading) -> Input:
     return _open_copy(write, reading)
 
 
-def _open_copy(write: Callable[[str], None], reading: Reading) -> Input:
+def _open_copy(
+    write: Callable[[str], None], reading: Reading, partitions: Collection[str] = ()
+) -> Input:
     """Through a temporary Parquet file, which lasts as long as anything can read it."""
     from streampca.sources.tables.parquet import ParquetMatrix, parquet_table
 
@@ -154,7 +172,8 @@ def _open_copy(write: Callable[[str], None], reading: Reading) -> Input:
     remove = weakref.finalize(location, shutil.rmtree, folder, ignore_errors=True)
     try:
         write(path)
-        return parquet_table(location, "X").input(reading, ParquetMatrix.of)[0]
+        table = replace(parquet_table(location, "X"), partitions=list(partitions))
+        return table.input(reading, ParquetMatrix.of)[0]
     except BaseException:
         remove()
         raise

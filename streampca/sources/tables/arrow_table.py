@@ -9,7 +9,7 @@ import numpy as np
 
 from streampca.arrays import Array
 from streampca.sources.input import Input, Reading
-from streampca.sources.labels import Label
+from streampca.sources.labels import LARGEST_EXACT, Label
 from streampca.sources.matrix import Matrix
 from streampca.sources.tables import arrow_values
 from streampca.sources.tables.arrow_types import columns_of, pa
@@ -122,7 +122,17 @@ class _LabelColumn:
         chunks = self.read_arrow(rows)
         kind = getattr(chunks[0].type, "value_type", chunks[0].type)
         whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
-        return arrow_values.label_values(chunks, whole and self._has_nulls)
+        has_nulls = whole and self._has_nulls
+        if has_nulls and self._outgrows_floats:
+            return arrow_values.label_values([one.cast(pa.string()) for one in chunks], False)
+        return arrow_values.label_values(chunks, has_nulls)
+
+    @cached_property
+    def _outgrows_floats(self) -> bool:
+        with read_errors(self.stream.place):
+            chunks = self.stream.chunks(self.field.name, range(self.stream.parts.edges[-1]))
+            floats = (arrow_values.label_values([chunk], True) for chunk in chunks)
+            return any((np.abs(values) >= LARGEST_EXACT).any() for values in floats)
 
     @cached_property
     def _has_nulls(self) -> bool:

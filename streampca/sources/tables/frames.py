@@ -213,4 +213,5 @@ TABLE_KINDS: list[tuple[str, str, Callable[[Any, Reading], Input]]] = [
     ("pyarrow", "Table", partial(_through_arrow, "open_table")),
     ("pyarrow", "RecordBatch", partial(_through_arrow, "open_table")),
     ("pyarrow.dataset", "Dataset", partial(_through_arrow, "open_dataset")),
+    ("pyarrow.dataset", "Scanner", partial(_through_arrow, "open_scanner")),
 ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca.arrays import Array, as_slice, is_real
 from streampca.errors import InputError, listing
-from streampca.sources.labels import Label, plain_values
+from streampca.sources.labels import LARGEST_EXACT, Label, plain_values
 from streampca.sources.tables.columns import NUMERIC, SAMPLE_ROWS, SPARK_FIELDS, Column, Kind
 
 # By the names that pandas gives to what a column of objects holds.
@@ -140,7 +140,9 @@ def label_of(values: Any) -> Label:
         from streampca.sources.tables.arrow_objects import array_label, pa
 
         return array_label(pa.array(values.array))
-    return Label(_Converted(values).read)
+    converted = _Converted(values)
+    has_null_ids = values.dtype.kind in "iu" and not is_plain(values.dtype) and values.hasnans
+    return Label(converted.read, read_arrow=converted.read_arrow if has_null_ids else None)
 
 
 @dataclass(eq=False)
@@ -156,10 +158,18 @@ class _Converted:
         if not is_plain(self.values.dtype):
             column = column_of("", self.values)
             if column.kind is Kind.FLOAT or (column.kind in NUMERIC and array.isna().any()):
-                return _floats(self.values)
+                floats = _floats(self.values)
+                if column.kind is Kind.INTEGER and (np.abs(floats) >= LARGEST_EXACT).any():
+                    return plain_values(array.astype(object))
+                return floats
             if column.kind in NUMERIC:
                 return plain_values(array.tolist())
         return plain_values(array)
 
     def read(self, rows: range) -> Array:
         return self.whole[as_slice(rows)]
+
+    def read_arrow(self, rows: range) -> list[Any]:
+        from streampca.sources.tables.arrow_types import pa
+
+        return [pa.array(self.values.array[as_slice(rows)])]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
+from urllib.parse import parse_qsl
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from streampca.arrays import Array
 from streampca.errors import InputError
 from streampca.storage.containers.base import ALL, Node, StoredArray
 from streampca.storage.containers.bounds import check_loadable
-from streampca.storage.locations import ZARR_METADATA, Location
+from streampca.storage.locations import ZARR_METADATA, Location, query_of
 
 __all__ = ["ZarrNode", "open_zarr", "store_at"]
 
@@ -51,7 +52,11 @@ def store_at(location: Location, read_only: bool) -> Any:
     if not location.is_remote:
         return LocalStore(location.path, read_only=read_only)
     kind = WebStore if _is_on_web(location) else FsspecStore
-    return kind.from_url(location.url, dict(location.storage_options or {}), read_only=read_only)
+    url, options = location.url, dict(location.storage_options or {})
+    if kind is WebStore and (query := query_of(url)):
+        # Zarr puts each key at the end of the URL, and the query belongs after the key.
+        url, options["params"] = url.removesuffix(query), parse_qsl(query[1:], True)
+    return kind.from_url(url, options, read_only=read_only)
 
 
 def _is_on_web(location: Location) -> bool:
