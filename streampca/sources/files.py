@@ -10,18 +10,18 @@ from typing import Any
 
 from streampca.errors import InputError
 from streampca.sources.conventions import convention_of, read_tree
-from streampca.sources.conventions.plain import leaves, summary
+from streampca.sources.conventions.plain import description_of, leaves
 from streampca.sources.formats import format_of, sniffed, suggested_by
 from streampca.sources.input import Input, Origin, Reading, stamp_of
 from streampca.sources.listing import Listing, has_wildcards, leads_back
 from streampca.storage.locations import Location, read_errors, retrying
 
 # In a table's folder, these are notes, unfinished files and backups, whatever they hold.
-_NOT_PARTS = re.compile(
+_NOT_ROWS = re.compile(
     r"(?i).*(~|\.(md|txt|json|ya?ml|xml|html|log|py|sql|tmp|temp|part|partial|inprogress|bak|old))"
 )
 # Rows that streampca cannot read, which must not go missing from a table in silence. The last
-# is a numbered part, as in 000001_0.
+# is a numbered file, as in 000001_0.
 _OTHER_ROWS = re.compile(
     r"(?i).*\.(csv|tsv|jsonl|ndjson|orc|avro|arrow|feather)(\.\w+)?|[^.]*\d[^.]*"
 )
@@ -83,32 +83,32 @@ def _is_marker(file: Location, listing: Listing) -> bool:
 
 
 def _table_in(folder: Location, listing: Listing, unless_named: Location | None) -> list[Location]:
-    """The parts of the table that a folder holds, sorted."""
+    """The files of the table that a folder holds, sorted."""
     listing.fetch_all_below(folder)
-    parts = []
+    files = []
     for file in sorted(_below(folder, listing, ()), key=lambda one: one.path):
-        if _NOT_PARTS.fullmatch(file.name) or (
+        if _NOT_ROWS.fullmatch(file.name) or (
             unless_named and file.identity == unless_named.identity
         ):
             continue
         if not file.is_folder() and _is_marker(file, listing):
             continue
         kind = suggested_by(file.suffix) or retrying(file, partial(sniffed, file))
-        if kind and kind.comes_in_parts:
-            parts.append(replace(file, within=folder))
+        if kind and kind.comes_in_folders:
+            files.append(replace(file, within=folder))
         elif kind or _OTHER_ROWS.fullmatch(file.name):
             raise InputError(
                 f"{folder}: a folder is read as one table of Parquet files, and {file} is not one. "
                 "Move it, or give a pattern that chooses the files, such as "
                 f"'{folder / '**' / ('*' + _suffix_to_offer(folder, listing, file))}'."
             )
-    return parts
+    return files
 
 
 def _suffix_to_offer(folder: Location, listing: Listing, stranger: Location) -> str:
-    """That of the table's parts, if it has any."""
+    """That of the table's files, if it has any."""
     kinds = ((file, suggested_by(file.suffix)) for file in _below(folder, listing, ()))
-    chosen = next((file for file, kind in kinds if kind and kind.comes_in_parts), stranger)
+    chosen = next((file for file, kind in kinds if kind and kind.comes_in_folders), stranger)
     return os.path.splitext(chosen.name)[1]
 
 
@@ -153,7 +153,7 @@ def _arrays_in(location: Location) -> tuple[str, list[dict[str, Any]]]:
         return kind.name, []
     with kind.open_tree(location) as root:
         arrays = [
-            {"key": node.key, "shape": node.shape, "description": summary(node)}
+            {"key": node.key, "shape": node.shape, "description": description_of(node)}
             for node in leaves(root)
         ]
         return f"{kind.name}, {convention_of(root).name}", arrays

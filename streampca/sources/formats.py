@@ -42,7 +42,7 @@ class Format:
     open: Callable[[Location, Reading], tuple[Input, str]] | None = None
     open_tree: Callable[[Location], AbstractContextManager[Node]] | None = None
     #: Whether a folder of such files is one table.
-    comes_in_parts: bool = False
+    comes_in_folders: bool = False
 
 
 def _starts_with(*signatures: bytes) -> Callable[[Specimen], bool]:
@@ -101,7 +101,7 @@ FORMATS = (
         _starts_with(b"PAR1"),
         (".parquet", ".parq", ".pq"),
         _open_parquet,
-        comes_in_parts=True,
+        comes_in_folders=True,
     ),
     Format(
         "NetCDF 3",

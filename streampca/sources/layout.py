@@ -108,9 +108,9 @@ class Layout:
         """The boxes of the array that make up a block, each with its view of that block."""
         samples, features = self.split(self.shape)
         axes = self.join(range(len(samples)), range(len(samples), len(self.shape)))
-        for row_part, row_box in _boxes(samples, rows):
-            for column_part, column_box in _boxes(features, columns):
-                view = block[row_part, column_part].reshape(box_shape(row_box + column_box))
+        for row_slice, row_box in _boxes(samples, rows):
+            for column_slice, column_box in _boxes(features, columns):
+                view = block[row_slice, column_slice].reshape(box_shape(row_box + column_box))
                 yield self.join(row_box, column_box), view.transpose(axes)
 
 

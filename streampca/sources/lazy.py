@@ -49,13 +49,13 @@ class LazyMatrix(Matrix):
         dense = isinstance(meta_from_array(self.array), np.ndarray)
         return None if dense else int(_ASSUMED_FILL * self.shape[0] * self.shape[1])
 
-    def reading_bytes(self, rows: int, step: int) -> float:
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
         return 3 * max(rows, self.row_bands.largest) * self.row_bytes
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
         """Computes at once. A pass takes the blocks from `work` instead."""
         values = self.array[rows.start : rows.stop].compute()
-        return computed([values], rows.start).blocks(rows, columns, step)
+        return computed([values], rows.start).blocks(rows, columns, block_rows)
 
     def converted(self, convert: Callable[[Block], Block], dtype: np.dtype) -> Matrix:
         from dask.array.utils import meta_from_array

@@ -48,32 +48,32 @@ class Listing:
 
     def matches(self, pattern: Location) -> list[Location]:
         """The files and folders that a glob names, sorted."""
-        root, parts = _split(pattern)
+        root, segments = _split(pattern)
         try:
             self._entries(root)
         except MissingFileError:
             return []
-        found = self._matches(root, [*parts, "*"] if parts[-1] == "**" else parts, ())
+        found = self._matches(root, [*segments, "*"] if segments[-1] == "**" else segments, ())
         if pattern.shown.endswith("/"):
             found = (one for one in found if one.is_folder())
         return sorted(set(found), key=lambda one: one.path)
 
     def _matches(
-        self, folder: Location, parts: list[str], above: tuple[Location, ...]
+        self, folder: Location, segments: list[str], above: tuple[Location, ...]
     ) -> Iterator[Location]:
-        part, rest = parts[0], parts[1:]
-        if part in (".", "..") and rest:
-            yield from self._matches(folder / part, rest, ())
+        segment, rest = segments[0], segments[1:]
+        if segment in (".", "..") and rest:
+            yield from self._matches(folder / segment, rest, ())
             return
-        if part == "**":
+        if segment == "**":
             self.fetch_all_below(folder)
             if above and self._entries(folder).keys() & set(ZARR_METADATA):
                 return  # A store is one input.
             yield from self._matches(folder, rest, above)
         fits = fnmatchcase if folder.is_remote else fnmatch
-        is_spelled_out = part.startswith((".", "_")) or not _WILDCARD.search(part)
+        is_spelled_out = segment.startswith((".", "_")) or not _WILDCARD.search(segment)
         for entry in self._entries(folder).values():
-            if not (entry.name == part or fits(entry.name, part)):
+            if not (entry.name == segment or fits(entry.name, segment)):
                 continue
             if _BOOKKEEPING.fullmatch(entry.name) and not is_spelled_out:
                 continue
@@ -85,7 +85,9 @@ class Listing:
             if not rest:
                 yield child
             elif entry.is_folder and not leads_back(child, (*above, folder)):
-                yield from self._matches(child, parts if part == "**" else rest, (*above, folder))
+                yield from self._matches(
+                    child, segments if segment == "**" else rest, (*above, folder)
+                )
 
     def children(self, folder: Location) -> Iterator[Location]:
         """What a table's folder holds, less what Arrow and Spark would pass over."""
@@ -182,20 +184,23 @@ def _stripped(folder: Location) -> str:
 
 
 def _split(pattern: Location) -> tuple[Location, list[str]]:
-    """The folder at which a glob starts, and the parts of the glob below it."""
+    """The folder at which a glob starts, and the segments of the glob below it."""
     if pattern.is_remote:
-        parts, query = redact(pattern.path).partition("://")[2].split("/"), query_of(pattern.path)
-        first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
-        url = pattern.path.removesuffix(query).removesuffix("/".join(parts[first:]))
+        segments, query = (
+            redact(pattern.path).partition("://")[2].split("/"),
+            query_of(pattern.path),
+        )
+        first = next(at for at, segment in enumerate(segments) if _WILDCARD.search(segment))
+        url = pattern.path.removesuffix(query).removesuffix("/".join(segments[first:]))
         url = url.removesuffix("/") if first else url
         if url.startswith(("s3a://", "gcs://", "gs://", "memory://")):
             url = pattern.filesystem.unstrip_protocol(_stripped(replace(pattern, path=url)))
         return replace(
             pattern, path=url + query, shown=redact(pattern.caches + url + pattern.holder)
-        ), parts[first:]
-    # Brackets in the name of a folder that exists are a part of that name.
-    folder, parts = os.path.expanduser(pattern.shown).rstrip("/"), []
+        ), segments[first:]
+    # Brackets in the name of a folder that exists are a segment of that name.
+    folder, segments = os.path.expanduser(pattern.shown).rstrip("/"), []
     while folder and not os.path.isdir(folder):
         folder, name = os.path.split(folder)
-        parts.insert(0, name)
-    return Location.of(folder), parts
+        segments.insert(0, name)
+    return Location.of(folder), segments

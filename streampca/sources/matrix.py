@@ -42,8 +42,8 @@ class Matrix(ABC):
     is_lazy: ClassVar[bool] = False
 
     @abstractmethod
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        """Blocks of at most `step` rows. Each is read-only, and lasts until the next is taken."""
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
+        """Blocks of up to `block_rows`. Each is read-only, and lasts until the next is taken."""
 
     @property
     def row_bands(self) -> Bands:
@@ -74,9 +74,9 @@ class Matrix(ABC):
             return self.shape[1] * self.dtype.itemsize
         return 8 + self.nonzeros / max(1, self.shape[0]) * (self.dtype.itemsize + 4)
 
-    def reading_bytes(self, rows: int, step: int) -> float:
-        """The memory it takes to read so many rows, in blocks of `step`."""
-        return min(rows, max(step, self.row_bands.largest)) * self.row_bytes
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
+        """The memory it takes to read so many rows, in blocks of `block_rows`."""
+        return min(rows, max(block_rows, self.row_bands.largest)) * self.row_bytes
 
     def narrowed(self, rows: range) -> "Matrix":
         """A matrix that can read these rows, and is no heavier to send than it need be."""
@@ -139,11 +139,11 @@ class MatrixView(Matrix):
 class _ConvertedMatrix(MatrixView):
     convert: Callable[[Block], Block]
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        yield from map(self.convert, self.stored.blocks(rows, columns, step))
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
+        yield from map(self.convert, self.stored.blocks(rows, columns, block_rows))
 
-    def reading_bytes(self, rows: int, step: int) -> float:
-        return self.stored.reading_bytes(rows, step) + min(rows, step) * self.row_bytes
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
+        return self.stored.reading_bytes(rows, block_rows) + min(rows, block_rows) * self.row_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,13 +183,13 @@ class DenseMatrix(Matrix):
         split = self.layout.split
         return EvenBands.of(split(self.array.shape)[side], split(self.array.chunks)[side])
 
-    def _slab_rows(self, step: int, width: int) -> int:
+    def _slab_rows(self, block_rows: int, width: int) -> int:
         if self.array.streams_rows and self.layout.rows_lead:
-            return step
-        return max(step, SLAB_BYTES // max(1, width * self.array.dtype.itemsize))
+            return block_rows
+        return max(block_rows, SLAB_BYTES // max(1, width * self.array.dtype.itemsize))
 
-    def reading_bytes(self, rows: int, step: int) -> float:
-        array, layout, wanted = self.array, self.layout, self._slab_rows(step, self.shape[1])
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
+        array, layout, wanted = self.array, self.layout, self._slab_rows(block_rows, self.shape[1])
         slab = min(rows, max(wanted, self.row_bands.largest))
         copies = 1 if layout.rows_lead and array.reads_in_place else 2
         # A chunk that holds whole rows is decoded straight into its place.
@@ -197,17 +197,17 @@ class DenseMatrix(Matrix):
         chunk_bytes = prod(array.chunks) * array.dtype.itemsize
         return copies * slab * self.row_bytes + (array.chunk_copies + (not direct)) * chunk_bytes
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        bands, wanted = self.row_bands, self._slab_rows(step, len(columns))
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
+        bands, wanted = self.row_bands, self._slab_rows(block_rows, len(columns))
         height = min(len(rows), max(wanted, bands.largest))
         buffer = aligned_empty((height, len(columns)), self.array.dtype.newbyteorder("="))
         with self.array.open() as read:
-            for part in whole_bands(rows, bands, wanted):
-                slab = buffer[: len(part)]
-                for box, view in self.layout.regions(part, columns, slab):
+            for run in whole_bands(rows, bands, wanted):
+                slab = buffer[: len(run)]
+                for box, view in self.layout.regions(run, columns, slab):
                     read(box, view)
-                row = part.start
-                for block in split_evenly(slab, step):
+                row = run.start
+                for block in split_evenly(slab, block_rows):
                     yield self._values(block, range(row, row + len(block)))
                     row += len(block)
 
@@ -240,10 +240,10 @@ class HeldMatrix(Matrix):
         held = row_slice(self.values, as_slice(rows, self.first_row))
         return replace(self, values=held, first_row=rows.start)
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
         values = row_slice(self.values, as_slice(rows, self.first_row))
         buffer = None
-        for block in split_evenly(values, step):
+        for block in split_evenly(values, block_rows):
             if len(columns) < self.shape[1]:
                 block = block[:, as_slice(columns)]
             if is_sparse(block) or (block.strides[1] == block.itemsize and block.dtype.isnative):
@@ -260,5 +260,5 @@ def split_evenly(slab: Block, most: int) -> Iterator[Block]:
     if 0 < count <= most:
         yield slab
     elif count:
-        for part in split_range(range(count), ceil_div(count, ceil_div(count, most))):
-            yield row_slice(slab, as_slice(part))
+        for run in split_range(range(count), ceil_div(count, ceil_div(count, most))):
+            yield row_slice(slab, as_slice(run))

@@ -31,28 +31,28 @@ def _labels_of(one: Input, features: Collection[str] | None) -> dict[str, Label]
     return {**one.labels, **{name: one.discrete[name] for name in unused}}
 
 
-def stacked_label(source: Source, parts: dict[Input, Label]) -> Label:
-    first, stack = parts[source.first], _Stack(source, parts)
-    arrow = stack.read_arrow if all(part.read_arrow for part in parts.values()) else None
+def stacked_label(source: Source, labels: dict[Input, Label]) -> Label:
+    first, stack = labels[source.first], _Stack(source, labels)
+    arrow = stack.read_arrow if all(label.read_arrow for label in labels.values()) else None
     return Label(stack.read, first.attrs, first.axis, arrow)
 
 
 @dataclass
 class _Stack:
     source: Source
-    parts: dict[Input, Label]
+    labels: dict[Input, Label]
     _dtype: np.dtype | None = None
 
     def read(self, rows: range) -> Array:
         """In one type, whichever inputs the rows come from."""
         if self._dtype is None:
-            kinds = {self._read(one, range(1)).dtype for one in self.parts if one.matrix.shape[0]}
+            kinds = {self._read(one, range(1)).dtype for one in self.labels if one.matrix.shape[0]}
             mixed = len({"f" if kind.kind in "biuf" else kind.kind for kind in kinds}) != 1
             self._dtype = np.dtype(object) if mixed else np.result_type(*kinds)
-        parts = (self._read(span.input, span.rows) for span in self.source.cover(rows))
+        runs = (self._read(span.input, span.rows) for span in self.source.cover(rows))
         found = [
-            part if part.dtype == self._dtype else plain_values(part.astype(self._dtype))
-            for part in parts
+            run if run.dtype == self._dtype else plain_values(run.astype(self._dtype))
+            for run in runs
         ]
         return np.concatenate([np.empty(0, self._dtype), *found])
 
@@ -63,14 +63,14 @@ class _Stack:
         return [chunk.cast(self._arrow_type) for chunk in chunks]
 
     def _arrow(self, one: Input, rows: range) -> list[Any]:
-        read = self.parts[one].read_arrow
+        read = self.labels[one].read_arrow
         return read(rows) if read else []
 
     @cached_property
     def _arrow_type(self) -> Any:
         import pyarrow as pa
 
-        firsts = (self._arrow(one, range(1))[0] for one in self.parts if one.matrix.shape[0])
+        firsts = (self._arrow(one, range(1))[0] for one in self.labels if one.matrix.shape[0])
         kinds = {getattr(first.type, "value_type", first.type) for first in firsts}
         schemas = [pa.schema({"label": kind}) for kind in kinds]
         try:
@@ -80,7 +80,7 @@ class _Stack:
 
     def _read(self, one: Input, rows: range) -> Array:
         """Each file may count its time from another day, or as dates."""
-        label, wanted = self.parts[one], self.parts[self.source.first].attrs
+        label, wanted = self.labels[one], self.labels[self.source.first].attrs
         values, attrs = label.read(rows), label.attrs
         if attrs.get("units") == wanted.get("units"):
             return values

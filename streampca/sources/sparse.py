@@ -54,17 +54,17 @@ class SparseMatrix(Matrix):
     def sparse_written(self) -> tuple[Written | None, Written | None, Written | None]:
         return self.data.written, self.indices.written, self.pointers.written
 
-    def reading_bytes(self, rows: int, step: int) -> float:
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
         chunks = 3 * (self.data.chunks[0] + self.indices.chunks[0]) * 8
         # Turning columns into rows holds the runs, their stack and its transpose in turn.
-        return chunks + (1 if self.by_row else 2.1) * super().reading_bytes(rows, step)
+        return chunks + (1 if self.by_row else 2.1) * super().reading_bytes(rows, block_rows)
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
         if self.by_row:
-            for run in self._runs(rows, self.shape[1], step):
+            for run in self._runs(rows, self.shape[1], block_rows):
                 yield _within(run, columns)
         elif rows:
-            yield from split_evenly(self._turned(rows, columns), step)
+            yield from split_evenly(self._turned(rows, columns), block_rows)
 
     def _turned(self, rows: range, columns: range) -> Block:
         from scipy import sparse
@@ -72,15 +72,15 @@ class SparseMatrix(Matrix):
         runs = self._runs(columns, self.shape[0], len(columns))
         return sparse.vstack([_within(run, rows) for run in runs], format="csr").T.tocsr()
 
-    def _runs(self, lines: range, width: int, step: int) -> Iterator[Block]:
+    def _runs(self, lines: range, width: int, block_rows: int) -> Iterator[Block]:
         """Runs of the stored lines, each as a checked CSR array."""
         with ExitStack() as stack:
             data, indices, pointers = (
                 _Stream(array, stack.enter_context(array.open()))
                 for array in (self.data, self.indices, self.pointers)
             )
-            for part in split_range(lines, step):
-                bounds = pointers.take(part.start, part.stop + 1).astype(np.int64)
+            for run in split_range(lines, block_rows):
+                bounds = pointers.take(run.start, run.stop + 1).astype(np.int64)
                 if bounds[0] < 0 or bounds[-1] > self.nonzeros or (np.diff(bounds) < 0).any():
                     raise ValueError("its sparse row or column pointers are out of order or range")
                 while len(bounds) > 1:

@@ -22,8 +22,8 @@ _MARKING_UNITS = {
     "degreeeast": "longitude",
     "degreee": "longitude",
 }
-# A value may be off by this share of the grid's finest step, as when it is written in few digits,
-_STEP_SHARE = 0.01
+# A value may be off by this share of the grid's finest spacing, as when it has few digits,
+_SPACING_SHARE = 0.01
 # or by this share of the largest value, as when it has been through float32.
 _FLOAT32_SHARE = 5e-7
 # Angles are stored to about four decimals, which is ten metres.
@@ -117,7 +117,7 @@ def _tolerance(values: Array, least: float) -> float:
     rounding = max(least, _FLOAT32_SHARE * np.abs(distinct).max(initial=0), 1e-300)
     if len(distinct) < 2:
         return rounding
-    step = np.diff(distinct).min()
+    spacing = np.diff(distinct).min()
     # Along an axis, a neighbour must never pass for the same place.
     is_axis = values.ndim == 1 and len(distinct) == len(values)
-    return max(_STEP_SHARE * step, min(rounding, step / 4) if is_axis else rounding)
+    return max(_SPACING_SHARE * spacing, min(rounding, spacing / 4) if is_axis else rounding)

@@ -50,8 +50,8 @@ def match_cells(found: Features, wanted: Features, sides: Sides, spread: bool = 
         own = Coordinate(
             tuple(dim for dim in found.dims if dim in group.found_dims), positions[along]
         )
-        steps = own.spread(group.found_dims, _sizes(found, group.found_dims)).ravel()
-        picked = steps[_picks(found, wanted, group, sides, spread)]
+        offsets = own.spread(group.found_dims, _sizes(found, group.found_dims)).ravel()
+        picked = offsets[_picks(found, wanted, group, sides, spread)]
         picked = picked.reshape(_sizes(wanted, group.wanted_dims))
         order += Coordinate(group.wanted_dims, picked).spread(wanted.dims, wanted.shape)
     return order.ravel()
@@ -83,7 +83,7 @@ def _tied_by_coordinates(found: Features, wanted: Features) -> list[_Group]:
         if first.dims != (own,) or second.dims != (other,) or _are_rivals(own, other):
             return False
         first_values, second_values, _ = comparable(first, second, "")
-        return _in_step(np.sort(first_values), np.sort(second_values), 0)
+        return _coincide(np.sort(first_values), np.sort(second_values), 0)
 
     tests = [str.__eq__, same_role, _same_usual_name, same_axis_values]
     groups: list[_Group] = []
@@ -164,7 +164,7 @@ def _picks(found: Features, wanted: Features, group: _Group, sides: Sides, sprea
             Coordinate(second.dims, second_values).spread(group.wanted_dims, other_shape)
         )
         periods.append(period)
-    if own_shape == other_shape and all(map(_in_step, own_places, other_places, periods)):
+    if own_shape == other_shape and all(map(_coincide, own_places, other_places, periods)):
         return np.arange(prod(own_shape))
     # A cyclic grid has both 0 and 360, which differ only if longitudes do not wrap.
     for tried in (periods, [0.0] * len(periods))[: 1 + any(periods)]:
@@ -190,7 +190,7 @@ def _only_counts(name: str, features: Features) -> bool:
     return one.values[0] in (0, 1) and bool((np.diff(one.values) == 1).all())
 
 
-def _in_step(first: Array, second: Array, period: float) -> bool:
+def _coincide(first: Array, second: Array, period: float) -> bool:
     if first.shape != second.shape:
         return False
     apart = (first - second + period / 2) % period - period / 2 if period else first - second

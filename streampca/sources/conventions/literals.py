@@ -5,8 +5,8 @@ from itertools import dropwhile, islice
 from typing import Any
 
 _VALUES = ("UNICODE", "STRING", "INT", "LONG", "FLOAT", "NONE")
-# Enough of a pickle's steps to reach each column of the first rows.
-_FIRST_STEPS = 10_000
+# Enough of a pickle's opcodes to reach each column of the first rows.
+_FIRST_OPCODES = 10_000
 
 
 def literal(pickled: bytes) -> Any:
@@ -36,9 +36,9 @@ def literal(pickled: bytes) -> Any:
 
 def holds_numbers(pickled: bytes) -> bool:
     """Whether a pickled array of objects starts with floats, booleans or vectors."""
-    steps = ((code.name, argument) for code, argument, _ in pickletools.genops(pickled))
+    opcodes = ((code.name, argument) for code, argument, _ in pickletools.genops(pickled))
     # The array's own type and shape come before the list of its items.
-    items = islice(dropwhile(lambda step: step[0] != "EMPTY_LIST", steps), 1, _FIRST_STEPS)
+    items = islice(dropwhile(lambda opcode: opcode[0] != "EMPTY_LIST", opcodes), 1, _FIRST_OPCODES)
     starts_list = False
     for name, argument in items:
         is_float = name == "BINFLOAT" and argument == argument  # NaN is also a missing text.

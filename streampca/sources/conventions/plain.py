@@ -97,7 +97,7 @@ def check_seen(group: Node, unreadable: dict[str, str]) -> None:
 
 
 def offer(nodes: list[Node]) -> str:
-    lines = [f"\n  {node.key or '/'}  {summary(node)}" for node in nodes[:_MOST_OFFERED]]
+    lines = [f"\n  {node.key or '/'}  {description_of(node)}" for node in nodes[:_MOST_OFFERED]]
     more = f"\n  and {len(nodes) - len(lines):,} more" if len(nodes) > len(lines) else ""
     return "Choose one with key= or --key:" + "".join(lines) + more if nodes else "It is empty."
 
@@ -116,7 +116,7 @@ def matrix_shape(group: Node) -> tuple[Any, ...] | None:
     return None if shape is None else tuple(map(int, shape))
 
 
-def summary(node: Node) -> str:
+def description_of(node: Node) -> str:
     if node.shape is not None:
         shape = node.shape[::-1] if node.attribute("MATLAB_class") else node.shape
         return f"{shape} {'records' if node.dtype.names else node.dtype.name}"

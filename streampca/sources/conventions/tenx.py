@@ -51,9 +51,9 @@ def read(root: Node, node: Node, reading: Reading) -> Input:
 class _SomeColumns(MatrixView):
     kept: Array
 
-    def reading_bytes(self, rows: int, step: int) -> float:
-        return 2 * self.stored.reading_bytes(rows, step)
+    def reading_bytes(self, rows: int, block_rows: int) -> float:
+        return 2 * self.stored.reading_bytes(rows, block_rows)
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        for block in self.stored.blocks(rows, range(self.stored.shape[1]), step):
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
+        for block in self.stored.blocks(rows, range(self.stored.shape[1]), block_rows):
             yield block[:, self.kept[as_slice(columns)]]

@@ -39,7 +39,7 @@ class _HeldStream(BatchStream):
     def of(cls, table: Any) -> "_HeldStream":
         return cls("X", UnevenBands.of([len(table)]), table)
 
-    def read_parts(self, parts: range, names: Sequence[str], size: int) -> Iterator[Any]:
+    def read_bands(self, bands: range, names: Sequence[str], size: int) -> Iterator[Any]:
         return iter(self.table.select(names).to_batches(size))
 
     def chunks(self, name: str, rows: range, size: int = 0) -> Iterator[Any]:
@@ -82,23 +82,23 @@ class _DatasetStream(BatchStream):
     fragments: Sequence[Any]
     schema: Any
 
-    def read_parts(self, parts: range, names: Sequence[str], size: int) -> Iterator[Any]:
-        for number in parts:
+    def read_bands(self, bands: range, names: Sequence[str], size: int) -> Iterator[Any]:
+        for number in bands:
             yield from self.fragments[number].to_batches(
                 self.schema, columns=list(names), batch_size=size, **_NO_READAHEAD
             )
 
     @property
-    def loads_whole_parts(self) -> bool:
+    def loads_whole_bands(self) -> bool:
         return True
 
 
-def _counted_parts(file: Any) -> list[tuple[Any, int]]:
+def _counted_bands(file: Any) -> list[tuple[Any, int]]:
     """A dataset's file, or its row groups if it has them, each with its number of rows."""
     if not hasattr(file, "split_by_row_group"):
         return [(file, file.count_rows())]
     # Asked to count its rows, a row group answers for its whole file.
-    return [(part, part.row_groups[0].num_rows) for part in file.split_by_row_group()]
+    return [(band, band.row_groups[0].num_rows) for band in file.split_by_row_group()]
 
 
 def open_dataset(dataset: Any, reading: Reading) -> Input:
@@ -109,10 +109,10 @@ def open_dataset(dataset: Any, reading: Reading) -> Input:
             files = list(dataset.get_fragments())
         except ValueError:  # A filtered dataset does not give its files.
             return open_scanner(dataset.scanner(**_NO_READAHEAD), reading)
-        counted = [part for file in files for part in _counted_parts(file)]
-        fragments, parts = [part for part, _ in counted], UnevenBands.of([n for _, n in counted])
+        counted = [band for file in files for band in _counted_bands(file)]
+        fragments, bands = [band for band, _ in counted], UnevenBands.of([n for _, n in counted])
         keys = {key for file in files for key in ds.get_partition_keys(file.partition_expression)}
-        stream = _DatasetStream("X", parts, fragments, dataset.schema)
+        stream = _DatasetStream("X", bands, fragments, dataset.schema)
         return ArrowTable(stream, dataset.schema, list(keys)).input(reading, StreamMatrix.of)[0]
 
 

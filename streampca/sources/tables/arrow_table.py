@@ -62,7 +62,7 @@ class ArrowTable:
         """The input, and the name of its column of vectors if it has one."""
         known = set(self._names)
         partitions = {name: label for name, label in (outside or {}).items() if name not in known}
-        counted = _range_index(self._notes, self.stream.parts.edges[-1])
+        counted = _range_index(self._notes, self.stream.bands.edges[-1])
         counted = {name: label for name, label in counted.items() if name not in known}
         roles = dict.fromkeys(counted, "the index") | dict.fromkeys(partitions, "a partition")
         choice = self.choose(
@@ -130,7 +130,7 @@ class _LabelColumn:
     @cached_property
     def _outgrows_floats(self) -> bool:
         with read_errors(self.stream.place):
-            chunks = self.stream.chunks(self.field.name, range(self.stream.parts.edges[-1]))
+            chunks = self.stream.chunks(self.field.name, range(self.stream.bands.edges[-1]))
             floats = (arrow_values.label_values([chunk], True) for chunk in chunks)
             return any((np.abs(values) >= LARGEST_EXACT).any() for values in floats)
 

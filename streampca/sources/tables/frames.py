@@ -44,22 +44,22 @@ def open_dask_frame(frame: Any, reading: Reading) -> Input:
     @cache
     def values_at(at: int) -> Any:
         """A column's first partition that has a value: Dask does not know what objects are."""
-        for part in _narrowed(frame, [at]).to_delayed():
-            values = _values_at(part.compute(), 0)
+        for partition in _narrowed(frame, [at]).to_delayed():
+            values = _values_at(partition.compute(), 0)
             if values.notna().any():
                 break
         return values
 
     # An index with no name may only count the rows of each partition.
     choice = _choose(frame, int(frame.index.name is not None), values_at, reading)
-    # Dask may fuse partitions, so the lengths are of the very parts that will be read.
-    parts = _narrowed(frame, choice.features).to_delayed()
-    lengths = dask.compute(*map(dask.delayed(len), parts))
+    # Dask may fuse partitions, so the lengths are of the very partitions that will be read.
+    partitions = _narrowed(frame, choice.features).to_delayed()
+    lengths = dask.compute(*map(dask.delayed(len), partitions))
     convert = dask.delayed(partial(_cast, width=choice.vector_width, dtype=choice.dtype))
     array = da.concatenate(
         [
-            da.from_delayed(convert(part), (length, choice.width), choice.dtype)
-            for part, length in zip(parts, lengths, strict=True)
+            da.from_delayed(convert(partition), (length, choice.width), choice.dtype)
+            for partition, length in zip(partitions, lengths, strict=True)
         ]
     )
     nested = (Kind.VECTOR, Kind.NESTED)
@@ -192,11 +192,11 @@ class FrameMatrix(Matrix):
         held = self.frame.iloc[as_slice(rows, self.first_row)]
         return replace(self, frame=held, first_row=rows.start)
 
-    def blocks(self, rows: range, columns: range, step: int) -> Iterator[Block]:
-        for part in split_range(rows, max(step, int(SLAB_BYTES / self.row_bytes))):
-            held = self.frame.iloc[as_slice(part, self.first_row)]
+    def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
+        for run in split_range(rows, max(block_rows, int(SLAB_BYTES / self.row_bytes))):
+            held = self.frame.iloc[as_slice(run, self.first_row)]
             slab = pandas_values.numbers(held, self.dtype)
-            yield from HeldMatrix.of(slab, part.start).blocks(part, columns, step)
+            yield from HeldMatrix.of(slab, run.start).blocks(run, columns, block_rows)
 
 
 def _through_arrow(opener: str, table: Any, reading: Reading) -> Input:

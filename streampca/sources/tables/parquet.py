@@ -56,16 +56,16 @@ class ParquetStream(BatchStream):
     def library_bytes(self) -> float:
         return _PYARROW_BYTES
 
-    def read_parts(self, parts: range, names: Sequence[str], size: int) -> Iterator[Any]:
+    def read_bands(self, bands: range, names: Sequence[str], size: int) -> Iterator[Any]:
         # With one row group to read there is one task, and so there are cores to spare.
-        threads = len(self.parts.edges) == 2
+        threads = len(self.bands.edges) == 2
         with _opened(self.location) as file:
-            for batch in file.iter_batches(size, parts, names, threads):
+            for batch in file.iter_batches(size, bands, names, threads):
                 # To pyarrow, the name "a.b" also means the field b of a record a.
                 yield batch if batch.num_columns == len(names) else batch.select(names)
 
     @property
-    def loads_whole_parts(self) -> bool:
+    def loads_whole_bands(self) -> bool:
         return self.location.is_remote
 
     def sample(self, name: str, kind: Kind) -> list[Any]:
