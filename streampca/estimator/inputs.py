@@ -24,8 +24,9 @@ def source_of(X: Any, reading: Reading) -> Source:
     """What streampca does not know is left to scikit-learn, to convert or to refuse."""
     plain = isinstance(X, np.ndarray) and X.ndim > 1 and X.shape[1] and is_real(X.dtype)
     if not (plain or isinstance(X, Source) or issparse(X) or names_files(X) or opener_of(X)):
+        X = on_host(X)
         _check_convertible(X)
-        X = check_array(on_host(X), allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
+        X = check_array(X, allow_nd=True, ensure_all_finite=False, ensure_min_samples=0)
     return as_source(X, reading)
 
 

@@ -187,12 +187,12 @@ def test_weights_are_needed_only_where_there_are_values():
 
 
 def test_cyclic_points_renumbered_stations_and_millibars_are_matched():
-    cyclic = xr.DataArray(X, {"time": range(40), "lon": [0.0, 90, 360]})
+    cyclic = xr.DataArray(X.reshape(30, 4), {"time": range(30), "lon": [0.0, 120, 240, 360]})
     coords = {"station": range(3), "name": ("station", list("pqr"))}
     stations = xr.DataArray(X, coords, ("time", "station"))
     renumbered = stations[:, ::-1].assign_coords(station=range(3))
     for first, second in ((cyclic, cyclic[:, ::-1]), (stations, renumbered)):
-        assert_allclose(fit(first).transform(second), fit(X).transform(X))
+        assert_allclose(fit(first).transform(second), fit(first.values).transform(first.values))
     assert fit([grid(units="mb"), grid(units="hPa")]).n_samples_seen_ == 30
 
 
