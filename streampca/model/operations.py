@@ -116,6 +116,7 @@ class Scores(_OnData):
         if settings.whiten:
             self.loadings *= self.whitening
         allowed = _WHITENED_ERROR if settings.whiten else _SCORE_ERROR
+        self.allowed_errors = allowed * (1 if settings.whiten else np.sqrt(self.variances))
         #: The farthest from the mean that float32 serves.
         self.safe_norm = allowed * np.sqrt(self.variances.min()) / (_ROUNDINGS * ROUNDOFF)
         sizes = np.append(self.factors[self.factors > 0], self.safe_norm)
@@ -143,7 +144,7 @@ class Scores(_OnData):
         """The centring, loadings and weights, and the scores of the offset if they matter."""
         centring = self.centring.in_float32()
         lost = (centring.offset @ self.loadings).astype(np.float32)
-        matters = np.linalg.norm(centring.offset * self.factors) > self.safe_norm * ROUNDOFF
+        matters = (np.abs(lost) > self.allowed_errors / _ROUNDINGS).any()
         weights = None if self.weights is None else self.weights.astype(np.float32)
         return centring, self.loadings.astype(np.float32), weights, lost if matters else None
 

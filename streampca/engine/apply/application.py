@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.arrays import MIB, Array, aligned_empty, as_slice
+from streampca.arrays import MIB, Array, as_slice
 from streampca.engine.execute.cluster import threads_for
 from streampca.engine.execute.cuts import Cuts, longest_task, streaming_rows
 from streampca.engine.execute.feed import Feed, Piece
@@ -21,6 +21,8 @@ from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
 from streampca.writers.base import Write, Writer
 
+#: So little in memory is done sooner than a pass could be planned.
+TINY_BYTES = MIB
 # The results of one task, which may wait in memory for their turn to be written.
 _RESULT_BYTES = 8 * MIB
 # The results that the client may hold: those that it is writing, and the next.
@@ -100,7 +102,10 @@ class Application:
 
     def collect(self, run: Run) -> tuple[Array, Totals]:
         """All the results, in memory. Tasks in this process compute them in their place."""
-        out = np.empty(self.shape, self.dtype)
+        source, out = self.feed.source, np.empty(self.shape, self.dtype)
+        if len(out) and source.is_in_memory and max(source.stored_bytes, out.nbytes) <= TINY_BYTES:
+            with self.feed.explaining():
+                return out, self.compute(self.feed.pieces(range(len(out))), out)[1]
 
         def work(in_process: bool) -> Compute:
             return partial(self.compute, whole=out if in_process else None)
@@ -154,7 +159,7 @@ def _compute(
 ) -> tuple[Array, Totals]:
     """`whole` has room for the results of all the source's rows."""
     count, first = sum(len(piece.rows) for piece in pieces), pieces[0].first
-    out = aligned_empty((count, operation.width), dtype) if whole is None else whole[first:][:count]
+    out = np.empty((count, operation.width), dtype) if whole is None else whole[first:][:count]
     buffers = Buffers()
     totals: Totals = 0
     for piece in pieces:

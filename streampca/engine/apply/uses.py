@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.arrays import Array, is_real
 from streampca.engine.apply import outputs, stored_scores
-from streampca.engine.apply.application import Application
+from streampca.engine.apply.application import TINY_BYTES, Application
 from streampca.engine.execute.feed import Feed
 from streampca.errors import InputError, SettingsError
 from streampca.model import operations
@@ -22,8 +22,6 @@ from streampca.sources.input import Reading
 from streampca.sources.source import Source
 from streampca.writers import Output
 
-# Up to this many rows are multiplied in less time than it takes to describe them as a source.
-_FEW_ROWS = 32
 # Setting up the operation costs more than applying it to a few rows.
 _SCORES_OF: WeakKeyDictionary[Model, operations.Scores] = WeakKeyDictionary()
 
@@ -112,7 +110,7 @@ def scores_of_few_rows(model: Model, rows: Any) -> Array | None:
     recipe, scores = model.recipe, _scores_of(model)
     whole = rows.shape[1:] == scores.factors.shape == model.mean.shape
     as_stored = recipe.habit.sample_axes is None and not recipe.settings.preprocess
-    if not (whole and as_stored and 0 < len(rows) <= _FEW_ROWS):
+    if not (whole and as_stored and 0 < rows.nbytes <= TINY_BYTES):
         return None
     out = np.empty((len(rows), model.count), rows.dtype)
     with suppress(BadValue), np.errstate(over="ignore"):
