@@ -23,7 +23,7 @@ TRACES = {
     "publishing the model": ".model.h5.draft-*",
     "writing a checkpoint": ".model.h5.checkpoint.draft-*",
     "in the pass or the solve, with a checkpoint": "model.h5.checkpoint",
-    "in the pass, before the first checkpoint": ".model.h5.lock",
+    "in the pass, before the first checkpoint": ".model.h5.lock-*",
 }
 
 

@@ -1,7 +1,7 @@
 """The commands that write a model: fit, update and merge."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,13 @@ from streampca.cli import values
 from streampca.cli.options import ReadingOptions, ResourceOptions, StatisticsOptions
 from streampca.engine import conductor
 from streampca.engine.apply import export, uses
-from streampca.engine.execute.checkpoint import Checkpoint
+from streampca.engine.execute.checkpoint import Checkpoint, place_beside
 from streampca.engine.execute.run import Run
 from streampca.engine.fit.planned import PlannedFit
 from streampca.engine.fitted import Fitted
-from streampca.errors import BudgetError, ModelError, OutputError, SettingsError
+from streampca.errors import BudgetError, InputError, ModelError, OutputError, SettingsError
 from streampca.model import archive
+from streampca.model.containment import holds_all_rows
 from streampca.model.recipe import disagreement
 from streampca.model.sums import UnsolvedError
 from streampca.settings import Rank, Settings
@@ -22,7 +23,7 @@ from streampca.sources.files import find_files
 from streampca.sources.input import Reading
 from streampca.sources.opening import open_files
 from streampca.sources.source import Source
-from streampca.storage.locations import Location
+from streampca.storage.locations import Location, retrying
 from streampca.storage.publish import Target, locked
 from streampca.writers import writer_for
 
@@ -56,7 +57,7 @@ class ModelCommand:
             raise SettingsError(f"--checkpoint-every is {interval}. Use 0 or more seconds.")
         reading = values.reading_of(read, statistics)
         location = Location.of(model, reading.storage_options)
-        checkpoint = Checkpoint(_checkpoint_of(location), interval)
+        checkpoint = Checkpoint(place_beside(location), interval)
         return cls(
             location,
             k,
@@ -74,14 +75,15 @@ class ModelCommand:
 
     def data_files(self, inputs: Sequence[str]) -> list[Location]:
         """A glob may match the model and its checkpoint, which often lie beside the data."""
-        files = find_files(inputs, self.reading, unless_named=self.model)
-        return [file for file in files if file.identity != f"{self.model.identity}.checkpoint"]
+        files = find_files(inputs, self.reading, self.model if _is_model(self.model) else None)
+        checkpoint = self.run.checkpoint.location
+        return [file for file in files if not checkpoint or file.identity != checkpoint.identity]
 
     @contextmanager
     def writing(self, target: Target) -> Iterator[None]:
         """Be the model's only writer, and keep the checkpoint if it can help."""
         target.check()
-        with nullcontext() if self.model.is_remote else locked(self.model):
+        with locked(self.model):
             target.check()
             with self.run.checkpoint.kept_on_failure():
                 yield
@@ -90,8 +92,11 @@ class ModelCommand:
         return fitted.summary() | {"model": str(self.model)} | self.run.summary()
 
 
-def _checkpoint_of(model: Location) -> Location:
-    return Location(f"{model.path}.checkpoint", f"{model}.checkpoint", model.storage_options)
+def _is_model(location: Location) -> bool:
+    with suppress(InputError):
+        is_file = retrying(location, lambda: location.exists() and not location.is_folder())
+        return is_file and archive.is_model(location)
+    return False
 
 
 def _sums_kept(error: UnsolvedError, fitted: Fitted, target: Target) -> BudgetError:
@@ -113,7 +118,10 @@ def fit(
     command.rank()
     if scores and as_part:
         raise SettingsError("A part has no scores. Run merge, and then transform.")
-    source = open_files(command.data_files(inputs), replace(command.reading, alone=not as_part))
+    files = command.data_files(inputs)
+    if not command.dry_run:
+        Target(command.model, overwrite or bool(scores), files).check()
+    source = open_files(files, replace(command.reading, alone=not as_part))
     planned = conductor.plan(
         source, command.settings(source), run.resources, weights, as_part, share
     )
@@ -124,7 +132,7 @@ def fit(
         return command.finish(_fit_and_save(command, planned, target, as_part))
 
     location = Location.of(scores, command.reading.storage_options)
-    scores_target = Target(location, overwrite, [*source.locations, command.model])
+    scores_target = Target(location, overwrite, [*files, *source.locations, command.model])
     writer_for(location)
     scores_target.check()
     fitted = _left_by_earlier_run(planned, target) or _fit_and_save(command, planned, target, False)
@@ -148,7 +156,7 @@ def _fit_and_save(
 
 def _left_by_earlier_run(planned: PlannedFit, target: Target) -> Fitted | None:
     """The model of this same command, if that was stopped while it wrote the scores."""
-    if target.overwrite or not (target.location.exists() and archive.is_model(target.location)):
+    if target.overwrite or not _is_model(target.location):
         return None
     fitted = Fitted.load(target.location)
     return fitted if conductor.is_result_of(fitted, planned) else None
@@ -165,6 +173,7 @@ def update(command: ModelCommand, inputs: Sequence[str], trust_appends: bool) ->
     weights = command.statistics.sample_weight
     with nullcontext() if command.dry_run else command.writing(target):
         fitted, source = _model_and_new_files(command, command.data_files(inputs))
+        target = replace(target, overwrite=fitted.file is not None)
         if command.dry_run and source:
             return conductor.plan_extension(run, fitted, source, weights).summary()
         if command.dry_run:
@@ -202,12 +211,14 @@ def _model_and_new_files(
 def merge(
     command: ModelCommand, patterns: Sequence[str], partial: bool, overwrite: bool
 ) -> Summary:
-    files = find_files(patterns, command.reading, unless_named=command.model)
+    files = command.data_files(patterns)
     target = Target(command.model, overwrite, files)
     target.check()
     if len({file.identity for file in files}) < len(files):
         raise ModelError("The parts overlap: one file is named twice. Give each part once.")
     whole = conductor.merge(command.run, map(Fitted.load, files), list(map(str, files)))
+    if _is_model(command.model) and _is_matched(command, patterns):
+        target = _replacing_total(target, whole)
     if not partial:
         try:
             whole.solved(command.rank(whole.recipe.settings.n_components), command.run.resources)
@@ -215,3 +226,19 @@ def merge(
             raise BudgetError(error.finding) from None
     whole.save(target)
     return command.finish(whole) | {"parts": len(files)}
+
+
+def _is_matched(command: ModelCommand, patterns: Sequence[str]) -> bool:
+    return command.model.identity in {one.identity for one in find_files(patterns, command.reading)}
+
+
+def _replacing_total(target: Target, whole: Fitted) -> Target:
+    """The glob passed over the output. That is right only if the parts hold all its rows."""
+    total = Fitted.load(target.location)
+    if not holds_all_rows(whole.sums(), total.sums()):
+        raise OutputError(
+            f"{target.location}: the pattern matches this output, which holds rows that the parts "
+            "do not, as far as can be told. To keep them, merge it and the new parts to another "
+            "path. To drop them, delete it first."
+        )
+    return replace(target, stamp=total.stamps[target.location.identity])

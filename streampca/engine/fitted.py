@@ -94,9 +94,12 @@ class Fitted:
 
     def save(self, target: Target) -> None:
         sums, location = self.sums(), target.location
-        is_counted = any(entry.name == location.identity for entry in sums.ledger.entries)
+        is_counted = any(
+            location.identity in (entry.name, *entry.companions) for entry in sums.ledger.entries
+        )
         protected = [*target.protected, *self.inputs, *[location] * is_counted]
-        target = replace(target, protected=protected, stamp=self.stamps.get(location.identity))
+        as_read = self.stamps.get(location.identity, target.stamp)
+        target = replace(target, protected=protected, stamp=as_read)
         stamp = archive.save(target, sums, None if self.is_stale else self.model)
         self.stamps = {**self.stamps, location.identity: stamp}
         self.file, self.is_changed = location, False

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +25,11 @@ from streampca.sources.input import Habit
 from streampca.sources.labels import Coordinate, Features
 from streampca.storage.containers.hdf5 import create_file, open_file
 from streampca.storage.locations import Location, read_errors
-from streampca.storage.publish import Target, locked, publishing
+from streampca.storage.publish import Target, output_stamp, publish_file
 from streampca.version import __version__
 
 FORMAT_VERSION = 2
+_HEADER = "streampca"
 _MODEL_ARRAYS = ("mean", "var", "scale", "used", "components", "spectrum")
 _SUM_ARRAYS = ("seen", "origin", "offset", "rounding")
 _SUM_COUNTS = ("rows", "weight", "empty_rows", "incomplete_rows")
@@ -36,11 +37,12 @@ _SUM_COUNTS = ("rows", "weight", "empty_rows", "incomplete_rows")
 
 def save(target: Target, sums: Sums, model: Model | None) -> str:
     """Write a model, or with None the unsolved sums of a part. Returns the file's stamp."""
-    target.check()
-    with nullcontext() if target.location.is_remote else locked(target.location):
-        with publishing(target, durable=True) as draft, create_file(draft.path) as file:
+
+    def write(path: str) -> None:
+        with create_file(path) as file:
             _write(file, sums, model)
-        return target.location.stamp()
+
+    return publish_file(target, write)
 
 
 def as_bytes(sums: Sums, model: Model | None) -> bytes:
@@ -58,7 +60,7 @@ def from_bytes(content: bytes) -> tuple[Sums, Model | None]:
 def load(location: Location) -> tuple[Recipe, Model | None, str]:
     """The recipe, the model unless this is a part, and the file's stamp. The sums stay in it."""
     with read_errors(location):
-        stamp = location.stamp() if location.exists() else ""
+        stamp = output_stamp(location) if location.exists() else ""
     with _opened(location) as file:
         recipe = _read_recipe(file)
         return recipe, _read_model(file, recipe), stamp
@@ -67,7 +69,7 @@ def load(location: Location) -> tuple[Recipe, Model | None, str]:
 def load_sums(location: Location, model: Model | None = None) -> Sums:
     """With `model`, they must still be that model's."""
     with _opened(location) as file:
-        if model and file.attrs["model_id"] != model.id:
+        if model and _model_id(file) != model.id:
             raise ModelError(
                 f"{location}: the file has changed since it was loaded. Load it again."
             )
@@ -76,7 +78,10 @@ def load_sums(location: Location, model: Model | None = None) -> Sums:
 
 def _write(file: h5py.File, sums: Sums, model: Model | None) -> None:
     file.attrs.update(format="streampca", format_version=FORMAT_VERSION, written_by=__version__)
-    file.attrs["model_id"] = model.id if model else ""
+    # Text attributes are for other programs. They lie in HDF5's global heap, which has no
+    # checksum, and where damage can hang the library. So we read none of them.
+    file.attrs["model_id"] = model_id = model.id if model else ""
+    _put_json(file, _HEADER, {"model_id": model_id})
     _write_recipe(file, model.recipe if model else sums.recipe)
     _write_sums(file.create_group("sums"), sums.moments)
     _put_json(file, "ledger", sums.ledger.as_json())
@@ -88,13 +93,18 @@ def _write(file: h5py.File, sums: Sums, model: Model | None) -> None:
         _put(file, "explained_variance_ratio", model.shares)
 
 
+def _model_id(file: h5py.File) -> str:
+    header = file.attrs if file.attrs["format_version"] == 1 else _get_json(file, _HEADER)
+    return header["model_id"]
+
+
 def _read_model(file: h5py.File, recipe: Recipe) -> Model | None:
-    if not file.attrs["model_id"]:
+    if not (model_id := _model_id(file)):
         return None
     facts = _get_json(file, "facts")
     drift = facts.pop("drift")
     arrays: dict[str, Any] = {name: _get(file, name) for name in _MODEL_ARRAYS}
-    identity = {"id": file.attrs["model_id"], "drift": drift and Drift(**drift)}
+    identity = {"id": model_id, "drift": drift and Drift(**drift)}
     return Model(recipe, Facts(**facts), **arrays, **identity)
 
 
@@ -116,6 +126,10 @@ def is_model(location: Location) -> bool:
 
 
 def _is_ours(file: h5py.File) -> bool:
+    if "format_version" not in file.attrs:
+        return False
+    if _HEADER in file:
+        return True
     found = file.attrs.get("format")
     return isinstance(found, str) and found == "streampca"
 
@@ -144,7 +158,7 @@ def _put(group: h5py.Group, name: str, values: Array) -> None:
     """Each dataset carries its hash, since HDF5 checks only its own metadata."""
     values = np.ascontiguousarray(values)
     dataset = group.create_dataset(name, data=values)
-    dataset.attrs["xxh3"] = xxhash.xxh3_64_hexdigest(values.data)
+    _sign(dataset, xxhash.xxh3_64(values.data))
 
 
 def _get(group: h5py.Group, name: str) -> Array:
@@ -162,8 +176,12 @@ def _stored(group: h5py.Group, name: str) -> h5py.Dataset:
     return dataset
 
 
+def _sign(dataset: h5py.Dataset, digest: Any) -> None:
+    dataset.attrs["xxh3"] = np.bytes_(digest.hexdigest())  # Of fixed length, so not in the heap.
+
+
 def _check(dataset: h5py.Dataset, digest: Any) -> None:
-    if dataset.attrs["xxh3"] != digest.hexdigest():
+    if np.bytes_(dataset.attrs["xxh3"]) != digest.hexdigest().encode():
         raise ValueError(f"'{dataset.name}' does not match its checksum")
 
 
@@ -242,7 +260,7 @@ def _write_sums(group: h5py.Group, moments: Moments) -> None:
         packed = np.concatenate([moments.scatter[row, : row + 1] for row in range(size)[rows]])
         dataset[_triangle(rows.start) : _triangle(rows.stop)] = packed
         digest.update(packed.data)
-    dataset.attrs["xxh3"] = digest.hexdigest()
+    _sign(dataset, digest)
 
 
 def _read_sums(group: h5py.Group) -> Moments:

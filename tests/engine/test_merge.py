@@ -90,3 +90,29 @@ def test_parts_of_one_row_with_gaps_and_other_column_orders(cli, missing):
         cli.json("fit", "day.parquet", "-o", f"day{day}.h5", "--partial", "--missing", missing)
     cli.json("merge", "day*.h5", "-o", "m.h5")
     assert_exact(load("m.h5"), frame if missing == "mean" else frame.dropna())
+
+
+MERGE_INTO_GLOB = ("merge", "*.p", "-o", "total.p", "--partial", "--overwrite")
+
+
+@pytest.mark.parametrize("from_files", [True, False])
+def test_a_total_that_its_own_glob_matches_keeps_its_rows(cli, files, from_files):
+    inputs = files if from_files else np.split(X, [50, 200])
+    for day in range(2):
+        StreamingPCA().fit(inputs[day]).save(f"day{day}.p")
+    for _ in range(2):
+        assert cli.json(*MERGE_INTO_GLOB)["n_samples"] == 200
+    os.remove("day0.p")
+    StreamingPCA().fit(inputs[2]).save("day2.p")
+    assert "holds rows that the parts do not" in cli.error(*MERGE_INTO_GLOB)
+    assert cli.json("info", "total.p")["n_samples"] == 200
+
+
+def test_a_total_grows_with_its_parts_however_they_are_cut(cli, files):
+    cli.json("fit", "x1.h5", "-o", "day1.p", "--partial")
+    cli.json(*MERGE_INTO_GLOB)
+    os.remove("day1.p")
+    fit_shards(cli, 4)
+    for number in range(4):
+        os.rename(f"part{number}.h5", f"part{number}.p")
+    assert cli.json(*MERGE_INTO_GLOB)["n_samples"] == 300

@@ -2,19 +2,21 @@
 
 import json
 import logging
+import os
 import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.errors import StorageError
+from streampca.errors import InputError, OutputError, StorageError
 from streampca.stopping import saving_before_long_calls
-from streampca.storage.locations import Location
+from streampca.storage.locations import Location, retrying
 from streampca.storage.publish import Target, discard, publishing
 
 log = logging.getLogger("streampca")
@@ -23,11 +25,56 @@ _MOST_SHARE = 0.03
 _LAST_SAVE_SECONDS = 3.0
 _ASSUMED_BYTES_PER_SECOND = 200e6
 _TYPES: dict[str, type] = {}
+# A ZIP file has its first member's name at this offset, so even a damaged checkpoint is known.
+_INDEX, _NAME_OFFSET = "streampca_checkpoint", 30
 
 
 def storable(*types: type) -> None:
     """Allow some dataclasses in checkpoints. No other type is ever built from a file."""
     _TYPES.update({kind.__name__: kind for kind in types})
+
+
+def is_checkpoint(location: Location) -> bool:
+    return (_head(location) or b"")[_NAME_OFFSET:] == _INDEX.encode()
+
+
+def place_beside(model: Location) -> Location:
+    """MODEL.checkpoint, or the first numbered name after it that holds nothing of the user's."""
+    endings = (f".checkpoint{number if number > 1 else ''}" for number in count(1))
+    places = (replace(model, path=model.path + end, shown=model.shown + end) for end in endings)
+    return next(place for place in places if not _is_taken(place) or is_checkpoint(place))
+
+
+def _is_taken(location: Location) -> bool:
+    if location.is_remote:
+        return retrying(location, location.exists)
+    return os.path.lexists(location.path)
+
+
+def _head(location: Location) -> bytes | None:
+    """The first bytes of a file. None if it is no file, or not ours to read."""
+
+    def read() -> bytes | None:
+        if not location.is_remote and not os.path.isfile(location.path):
+            return None
+        if not location.exists() or location.is_folder():
+            return None
+        with location.open() as file:
+            return file.read(_NAME_OFFSET + len(_INDEX))
+
+    try:
+        return retrying(location, read)
+    except InputError:
+        return None
+
+
+def _target_at(location: Location) -> Target:
+    """An empty file, as `mkstemp` makes, has nothing to lose."""
+    may_replace = is_checkpoint(location) or _head(location) == b""
+    # Asked again after the existence check, since a twin of this job may have just written one.
+    if not may_replace and retrying(location, location.exists) and not is_checkpoint(location):
+        raise OutputError(f"{location}: it exists, and is not a checkpoint. Choose another path.")
+    return Target(location, overwrite=True)
 
 
 class Checkpoint:
@@ -44,16 +91,14 @@ class Checkpoint:
     def begin(self, job: str) -> None:
         """Start a job, from its checkpoint if there is one. `job` covers all that shapes it."""
         self._job, self._values, self._unsaved = job, {}, False
-        if self.location is None or not self.location.exists():
+        if (location := self.location) is None or not is_checkpoint(location):
             return
         try:
-            with self.location.open() as file, np.load(file, allow_pickle=False) as arrays:
-                index = json.loads(arrays["index"].tobytes())
-                if index["job"] == job:
-                    self._values, self._owns_file = dict(_restored(index["values"], arrays)), True
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-            log.info("%s is damaged, so the job starts afresh", self.location)
+            values = retrying(location, lambda: _read(location, job))
+        except InputError:
+            log.info("%s is damaged, so the job starts afresh", location)
             return
+        self._values, self._owns_file = values, bool(values)
         found = "Resuming from %s" if self._values else "%s is of another job, and is not used"
         log.info(found, self.location)
 
@@ -69,18 +114,26 @@ class Checkpoint:
     @contextmanager
     def kept_on_failure(self) -> Iterator[None]:
         """Keep the checkpoint if running the same job again can help, and else remove it."""
+        if self.location:
+            _target_at(self.location).check()
         try:
             with saving_before_long_calls(self._save_for_a_stop):
                 yield
         except ValueError:
-            if self.location and self._owns_file:
-                discard(self.location)
+            if self._owns_file:
+                self._discard()
             raise
         except BaseException:
             self._save_for_a_stop()
             raise
-        if self.location:
-            discard(self.location)
+        self._discard()
+
+    def _discard(self) -> None:
+        try:
+            if self.location:
+                discard(self.location, is_checkpoint)
+        except (StorageError, OutputError) as error:
+            log.warning("The checkpoint was not removed. %s", error)
 
     def _save_for_a_stop(self) -> None:
         if self._unsaved and not self.is_torn:
@@ -98,16 +151,28 @@ class Checkpoint:
             return
         try:
             with (
-                publishing(Target(self.location, overwrite=True)) as draft,
+                publishing(_target_at(self.location)) as draft,
                 open(draft.path, "wb") as file,
             ):
-                np.savez(file, index=np.frombuffer(index.encode(), np.uint8), **arrays)
+                np.savez(file, **{_INDEX: np.frombuffer(index.encode(), np.uint8)} | arrays)
             self._unsaved, self._owns_file = False, True
-        except StorageError as error:
+        except (StorageError, OutputError) as error:
             log.warning("Going on without a new checkpoint. %s", error)
         cost = time.monotonic() - started
         self._rate = size / cost if cost > 0.1 else self._rate
         self._due = time.monotonic() + max(self.interval, cost / _MOST_SHARE)
+
+
+def _read(location: Location, job: str) -> dict[str, Any]:
+    """Nothing, if it is of another job."""
+    try:
+        with location.open() as file, np.load(file, allow_pickle=False) as arrays:
+            index = json.loads(arrays[_INDEX].tobytes())
+            return dict(_restored(index["values"], arrays)) if index["job"] == job else {}
+    except (KeyError, TypeError, zipfile.BadZipFile) as error:
+        if isinstance(error.__context__, OSError):  # zipfile takes a failed read for damage.
+            raise error.__context__ from None
+        raise ValueError("it is damaged") from error
 
 
 def _stored(value: Any, arrays: dict[str, Array]) -> Any:
