@@ -7,22 +7,24 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from kills import TRACES, Trial
 from support import assert_exact, make_data, model_bytes, write_h5
 
-from streampca import load
+from streampca import StreamingPCA, load
 from streampca.engine.execute import cuts
 from streampca.engine.execute.checkpoint import Checkpoint
+from streampca.writers.tree import TreeWriter
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 @pytest.fixture
 def interrupt(cli, monkeypatch):
-    """Runs a command until it has finished so many steps. Says whether that cut it short."""
+    """Runs a command or a call for so many steps. Says whether that cut it short."""
     # Inputs of a megabyte or so then make some 24 tasks.
     monkeypatch.setattr(cuts, "_LEAST_TASK", 2000)
     put = Checkpoint.put
@@ -38,7 +40,7 @@ def interrupt(cli, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Checkpoint, "put", put_and_stop)
             try:
-                cli.json(*command)
+                command() if callable(command) else cli.json(*command)
             except KeyboardInterrupt:
                 return True
         return False
@@ -65,10 +67,12 @@ JOBS = {
 def test_resuming_after_any_step_gives_the_same_bytes(cli, interrupt, job):
     make, options = JOBS[job]
     command = ["fit", write_h5("x.h5", make()), "-k", 3, *options.split(), "-o"]
-    unbroken = cli.json(*command, "unbroken.h5")
-    for steps in (1, 2, 3, 5, 9, 14):
-        if not interrupt([*command, "m.h5"], steps):
-            break
+    with mock.patch.object(Checkpoint, "put", autospec=True, side_effect=Checkpoint.put) as put:
+        unbroken = cli.json(*command, "unbroken.h5")
+    last = put.call_count
+    assert last >= 2
+    for steps in sorted({1, 2, (last + 1) // 2, last - 1, last}):
+        assert interrupt([*command, "m.h5"], steps)
         assert sorted(os.listdir()) == ["m.h5.checkpoint", "unbroken.h5", "x.h5"]
         outcome = cli(*command, "m.h5", "--json")
         assert "Resuming" in outcome.err
@@ -76,7 +80,51 @@ def test_resuming_after_any_step_gives_the_same_bytes(cli, interrupt, job):
         assert model_bytes("m.h5") == model_bytes("unbroken.h5")
         assert sorted(os.listdir()) == ["m.h5", "unbroken.h5", "x.h5"]
         os.remove("m.h5")
-    assert steps > 1
+
+
+@pytest.mark.parametrize("method", ["fit", "update"])
+def test_a_python_call_resumes(interrupt, method):
+    X = make_data(20_100)
+    StreamingPCA(3).fit(X[:100]).save("first.h5")
+    write_h5("x.h5", X[100:])
+
+    def call():
+        return getattr(load("first.h5").set_params(checkpoint="progress"), method)("x.h5")
+
+    unbroken = call()
+    assert_exact(unbroken, X if method == "update" else X[100:])
+    for steps in (2, 3, 4):
+        assert interrupt(call, steps)
+        assert os.path.exists("progress")
+        resumed = call()
+        assert 0 < resumed.summary_["rows_read"] < 20_000
+        assert resumed.components_.tobytes() == unbroken.components_.tobytes()
+        assert sorted(os.listdir()) == ["first.h5", "x.h5"]
+
+
+def test_a_job_resumes_beside_a_users_own_checkpoint(cli, interrupt):
+    Path("m.h5.checkpoint").write_text("mine")
+    command = ["fit", write_h5("x.h5", make_data(20_000)), "-o", "m.h5"]
+    assert interrupt(command, 3)
+    assert cli.json(*command)["rows_read"] < 20_000
+    assert Path("m.h5.checkpoint").read_text() == "mine"
+    assert sorted(os.listdir()) == ["m.h5", "m.h5.checkpoint", "x.h5"]
+
+
+@pytest.mark.parametrize("scores", ["s.h5", "s.zarr"])
+def test_a_fit_that_was_stopped_in_its_scores_goes_on(cli, scores):
+    write_h5("x.h5", X := make_data())
+    command = ["fit", "*.h5", "-o", "m.h5", "-k", 2, "--scores", scores]
+    stop = mock.patch.object(TreeWriter, "write_labels", side_effect=KeyboardInterrupt)
+    with stop, pytest.raises(KeyboardInterrupt):
+        cli(*command)
+    assert sorted(os.listdir()) == ["m.h5", "x.h5"]
+    assert "exists" in cli.error(*command, "--scale")
+    assert cli.json(*command)["rows_read"] == 0
+    pca = load("m.h5")
+    np.testing.assert_allclose(
+        pca.inverse_transform(scores), pca.inverse_transform(pca.transform(X))
+    )
 
 
 def test_a_resumed_run_reads_only_the_rest(cli, interrupt):
@@ -159,6 +207,24 @@ def test_a_signal_inside_a_long_decomposition_ends_it_and_keeps_the_sums(cli):
     assert process.returncode == -signal.SIGTERM
     assert cli.json(*command)["rows_read"] == 0
     assert sorted(os.listdir()) == ["m.h5", "x.npy"]
+
+
+@posix
+def test_a_signal_ends_a_command_that_is_stuck_with_the_gil():
+    program = """if True:
+        import itertools
+        from streampca import cli, stopping
+        stopping._GRACE_SECONDS = 0.1
+        cli.run = lambda _: (print(flush=True), sum(itertools.repeat(0)))
+        cli.main()"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(0.1)
+            process.terminate()
+            assert process.wait(30) in (-signal.SIGKILL, 128 + signal.SIGTERM)
+        finally:
+            process.kill()
 
 
 @posix

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +17,19 @@ from numpy.testing import assert_allclose
 from support import assert_exact, make_data, write_h5
 from werkzeug.serving import make_server
 
-from streampca import StorageError, StreamingPCA, load, locations, open_source
+from streampca import (
+    InputError,
+    ModelError,
+    OutputError,
+    StorageError,
+    StreamingPCA,
+    load,
+    open_source,
+)
+from streampca.engine.execute import cuts
+from streampca.engine.execute.checkpoint import Checkpoint
+from streampca.storage import locations
+from streampca.storage import s3 as uploads
 
 pytestmark = pytest.mark.xdist_group("s3")
 X = make_data(3000)
@@ -24,6 +37,9 @@ SECRET = "dummy-secret-key"
 
 
 class Store:
+    #: Requests for paths that hold this text are answered with 503.
+    unavailable = None
+
     def __init__(self):
         self.app, self.failures, self.reads = (
             DomainDispatcherApplication(create_backend_app),
@@ -32,6 +48,9 @@ class Store:
         )
 
     def __call__(self, environ, start_response):
+        if self.unavailable and self.unavailable in environ["PATH_INFO"]:
+            start_response("503 Service Unavailable", [("Content-Length", "0")])
+            return []
         if environ["REQUEST_METHOD"] == "GET" and environ["PATH_INFO"].count("/") > 1:
             self.reads[request := (environ["PATH_INFO"], environ.get("HTTP_RANGE"))] += 1
             if (
@@ -65,6 +84,7 @@ def s3(server, monkeypatch):
     files.options, server.app.failures = options, 0
     server.app.reads.clear()
     yield files
+    server.app.unavailable = None
     files.rm("bucket", recursive=True)
 
 
@@ -163,3 +183,91 @@ def test_a_folder_is_listed_whole(s3, cli, way):
     assert cli.json("info", url, "--storage-options", json.dumps(s3.options))["files"] == 2
     for marker in ("", "day=2/"):
         s3.call_s3("delete_object", Bucket="bucket", Key=f"t/{marker}")
+
+
+@pytest.fixture
+def keys_in_the_environment(s3, monkeypatch):
+    """For calls that take no storage options."""
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3.options)
+
+
+@pytest.mark.usefixtures("keys_in_the_environment")
+@pytest.mark.parametrize("moment", ["before", "during", "after"])
+@pytest.mark.parametrize("is_new", [False, True])
+def test_another_runs_model_is_not_erased(s3, monkeypatch, moment, is_new):
+    """The other run writes before our checks, between them and the upload, or just after it."""
+    url, upload_file = "s3://bucket/m.h5", uploads.upload
+    StreamingPCA(2).fit(X[:7]).save("theirs.h5")
+    mine = StreamingPCA(2).fit(X[:100])
+    if not is_new:
+        mine.save(url)
+        mine = load(url).update(X[100:])
+
+    def race(now):
+        if now == moment:
+            s3.put_file("theirs.h5", url)
+
+    def racing_upload(*arguments):
+        race("during")
+        stamp = upload_file(*arguments)
+        race("after")
+        return stamp
+
+    race("before")
+    monkeypatch.setattr(uploads, "upload", racing_upload)
+    if moment == "after":
+        mine.save(url, overwrite=not is_new)
+    with pytest.raises((ModelError, OutputError), match=r"another run|it exists"):
+        mine.save(url, overwrite=moment == "after" or not is_new)
+    assert load(url).n_samples_seen_ == 7
+
+
+@pytest.mark.usefixtures("keys_in_the_environment")
+def test_a_model_in_several_parts_is_saved_again_and_again(monkeypatch):
+    monkeypatch.setattr(uploads, "_PART_BYTES", 5000)
+    monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 5000)
+    pca = StreamingPCA(2)
+    for batch in np.split(X, 3):
+        pca.update(batch).save("s3://bucket/m.h5", overwrite=True)
+    assert_exact(load("s3://bucket/m.h5"), X)
+
+
+@pytest.mark.usefixtures("keys_in_the_environment")
+def test_a_failed_write_clears_only_its_own_store(s3):
+    pca, url = StreamingPCA(2).fit(X), "s3://bucket/scores[1].zarr"
+    pca.transform_to(X, "s3://bucket/scores1.zarr")
+    before = s3.find("bucket")
+    with pytest.raises(InputError):
+        pca.transform_to(np.vstack([X, [np.inf] * 6]), url)
+    assert s3.find("bucket") == before
+    for key in (".streampca-unfinished", "scores/c/9/0", "notes.txt"):
+        s3.pipe_file(f"{url}/{key}", b"")
+    with pytest.raises(OutputError, match=r"notes\.txt"):
+        pca.transform_to(X, url)
+    s3.rm_file(f"{url}/notes.txt")
+    pca.transform_to(X, url)
+    assert s3.find("bucket") == before + [key.replace("scores1", "scores[1]") for key in before]
+
+
+@pytest.mark.parametrize("model", ["m.h5", "s3://bucket/m.h5"])
+def test_a_checkpoint_survives_a_503(s3, server, cli, monkeypatch, model):
+    monkeypatch.setattr(cuts, "_LEAST_TASK", 2000)
+    options = ("--storage-options", json.dumps(s3.options), "--checkpoint-every", 0)
+    zarr.create_array("x.zarr", data=(rows := make_data(20_000)), chunks=(1000, 6))
+    s3.put("x.zarr", "bucket/x.zarr", recursive=True)
+    command, put = ("fit", "s3://bucket/x.zarr", "-o", model, *options), Checkpoint.put
+
+    def put_and_fail(*arguments, **options):
+        put(*arguments, **options)
+        server.app.unavailable = "x.zarr"
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "put", put_and_fail)
+        assert "x.zarr" in cli.error(*command, status=1)
+    if model.startswith("s3"):
+        server.app.unavailable = "checkpoint"
+        assert "checkpoint" in cli.error(*command, status=1)
+    server.app.unavailable = None
+    outcome = cli(*command)
+    assert (outcome.status, "Resuming" in outcome.err) == (0, True)
+    assert_exact(load(model, s3.options), rows)
