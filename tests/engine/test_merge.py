@@ -83,7 +83,7 @@ def test_rolling_windows_and_corrections(cli, files):
 
 @pytest.mark.parametrize("missing", ["drop", "mean"])
 def test_parts_of_one_row_with_gaps_and_other_column_orders(cli, missing):
-    frame = pd.DataFrame(X, columns=list("abcdef"))
+    frame = pd.DataFrame(X.copy(), columns=list("abcdef"))
     frame.iloc[[1, 10, 250], 2] = np.nan
     for day, rows in enumerate([slice(1), slice(1, 100), slice(100, None)]):
         frame[rows][np.roll(frame.columns, day)].to_parquet("day.parquet")
