@@ -12,11 +12,15 @@ from streampca.errors import InputError, SettingsError, listing, require
 from streampca.model.recipe import Recipe
 from streampca.moments.moments import Moments
 from streampca.settings import Rank
-from streampca.solvers.eigen import Eigen
 from streampca.solvers.rank import NUMERICAL_RANK, Wanted
+from streampca.solvers.symmetric import Eigen
 
 # Weights that sum to about 1 are shares, and the divisor would be no more than their rounding.
 _LEAST_WEIGHT = 1.1
+# Sums of squares below this have lost digits to underflow, as have those of values below its root.
+_LEAST_SQUARES = 1e-290
+# Entries of a component that are this close count as equal when its sign is chosen.
+_SIGN_TIE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Facts:
     incomplete_rows: int
     #: Of the columns as they were decomposed: scaled and weighted.
     total_variance: float
+    #: Whether each variance is accurate beside its own columns, and not only beside the largest.
+    is_graded: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +86,13 @@ class Model:
 
     @property
     def is_resolved(self) -> Array:
-        """Which components lie above the numerical rank."""
-        return self.variances > NUMERICAL_RANK * self.variances[0]
+        """Which components have a variance that stands clear of its rounding error."""
+        sizes = self.variances[0]
+        if self.facts.is_graded:
+            # The variance that each would have if none of its columns cancelled another.
+            uncancelled = np.square(np.abs(self.components) @ (np.sqrt(self.var) / self.scale))
+            sizes = np.minimum(sizes, uncancelled)
+        return self.variances > NUMERICAL_RANK * sizes
 
     @property
     def limit(self) -> int:
@@ -231,9 +242,9 @@ def problem_of(recipe: Recipe, moments: Moments) -> tuple[Array, Wanted]:
 
 def _check_range(recipe: Recipe, moments: Moments, columns: Array) -> None:
     squares, sizes = moments.squares, np.abs(moments.origin)
-    small = squares < 1e-290
+    small = squares < _LEAST_SQUARES
     # Squares that have vanished matter only where nothing larger is beside them.
-    tiny = small & ((squares > 0) | ((sizes > 0) & (sizes < 1e-145)))
+    tiny = small & ((squares > 0) | ((sizes > 0) & (sizes < _LEAST_SQUARES**0.5)))
     tiny &= recipe.settings.scale or small.all()
     for wrong, verb in ((~np.isfinite(squares), "overflow"), (tiny, "underflow")):
         if wrong.any():
@@ -262,7 +273,7 @@ def assemble(recipe: Recipe, moments: Moments, eigen: Eigen, solver: str) -> Mod
         scale = 1 / factors
     model = Model(
         recipe,
-        Facts(solver, precision, *rows, wanted.total / divisor),
+        Facts(solver, precision, *rows, wanted.total / divisor, eigen.is_graded),
         mean=widened(moments.origin + moments.offset, 0),
         mean_remainder=widened(remainder_of(moments.origin, moments.offset), 0),
         var=widened(moments.squares.clip(0) / divisor, 0),
@@ -285,7 +296,7 @@ def _with_fixed_signs(vectors: Array) -> Array:
     """The largest entry is positive. Near ties go to the first, so rounding cannot decide them."""
     for vector in vectors:
         sizes = np.abs(vector)
-        if vector[np.argmax(sizes >= sizes.max() - 1e-6)] < 0:
+        if vector[np.argmax(sizes >= sizes.max() - _SIGN_TIE)] < 0:
             vector *= -1
     return vectors
 

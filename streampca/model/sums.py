@@ -11,13 +11,20 @@ from streampca.errors import BudgetError, InputError, ModelError, PrecisionError
 from streampca.model.ledger import Ledger, combine
 from streampca.model.model import Model, assemble, problem_of
 from streampca.model.recipe import Recipe
-from streampca.moments.blas import blas_threads, mirror
+from streampca.moments.blas import blas_threads
 from streampca.moments.float32 import rounding_error
 from streampca.moments.missing import BadValue
 from streampca.moments.moments import Gaps, Moments, merge
 from streampca.settings import Rank, Resources
-from streampca.solvers.eigen import REPEATABLE_SIZE, all_values, leading, solve_threads
+from streampca.solvers.direct import all_values, whole_bytes
+from streampca.solvers.eigen import leading, solve_threads
+from streampca.solvers.graded import regraded
 from streampca.solvers.rank import tolerance
+from streampca.solvers.symmetric import Symmetric
+from streampca.stopping import native_call
+
+# Up to this many columns, all the variances take only a few seconds.
+_QUICK_SPECTRUM_SIZE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +86,10 @@ def solve(sums: Sums, resources: Resources) -> Model:
     held = moments.scatter.nbytes * (3 if moments.gaps else 1)
     room = resources.usable - resources.resident - held
     try:
-        with blas_threads(solve_threads(len(factors), resources.threads)):
-            eigen = leading(moments.scatter, factors, wanted, room)
+        eigen = leading(moments.scatter, factors, wanted, room, workers=resources.threads)
+        if recipe.settings.whiten:
+            with blas_threads(solve_threads(len(factors), resources.threads)):
+                eigen = regraded(Symmetric(moments.scatter, factors), eigen, room)
     except BudgetError as error:
         unsolved = UnsolvedError(f"{error} The sums are kept, so no new pass is needed.")
         unsolved.sums, unsolved.finding = sums, str(error)
@@ -114,11 +123,14 @@ def with_rank(
 def with_whole_spectrum(model: Model, load_sums: Callable[[], Sums], resources: Resources) -> Model:
     """The model with all its variances, where its sums can give them in a few seconds."""
     size = int(model.used.sum())
-    cheap = size <= REPEATABLE_SIZE and 5 * 8 * size**2 <= resources.usable - resources.resident
+    cheap = (
+        size <= _QUICK_SPECTRUM_SIZE and whole_bytes(size) <= resources.usable - resources.resident
+    )
     if len(model.spectrum) >= model.limit or model.facts.solver != "covariance" or not cheap:
         return model
     moments = load_sums().moments
-    values = all_values(moments.scatter, problem_of(model.recipe, moments)[0])
+    with blas_threads(resources.threads), native_call(size**3):
+        values = all_values(Symmetric(moments.scatter, problem_of(model.recipe, moments)[0]))
     further = values[len(model.spectrum) : model.limit].clip(0) / (moments.weight - 1)
     return replace(model, spectrum=np.append(model.spectrum, further))
 
@@ -169,12 +181,16 @@ def _reordered(moments: Moments, order: Array) -> Moments:
     seen = moments.seen[order]
     inside = (np.cumsum(moments.seen) - 1)[order[seen]]
     both = np.ix_(inside, inside)
+    scatter = moments.scatter[both]
+    # An entry that came from above the diagonal is replaced by its twin from below.
+    for row, source in enumerate(inside):
+        np.copyto(scatter[row], moments.scatter[inside, source], where=inside > source)
     return replace(
         moments,
         seen=seen,
         origin=moments.origin[inside],
         offset=moments.offset[inside],
         rounding=moments.rounding[inside],
-        scatter=mirror(moments.scatter)[both],
+        scatter=scatter,
         gaps=moments.gaps and Gaps(moments.gaps.pairs[both], moments.gaps.cross[both]),
     )

@@ -10,7 +10,10 @@ from scipy import sparse
 from streampca.arrays import Array, Block
 from streampca.moments import kernels
 
+# In a column that is no fuller than this, centring cancels at most two bits of the squares.
 _NEARLY_FULL = 0.75
+# A value this close to its column's mean differs from it only by rounding.
+_SAME = 1e-12
 
 
 def operands(block: Block) -> tuple[Array, Array, Array]:
@@ -34,27 +37,26 @@ def add_sparse_product(
 ) -> tuple[Array, Array] | None:
     """Add the product of the shifted block. Return the shift and the sums; None if not finite."""
     weights = np.ones(block.shape[0]) if weights is None else weights
-    stored, sums, squares = _column_totals(block, weights)
+    stored, sums, squares, counts = _column_totals(block, weights)
     if not np.isfinite(sums).all():
         return None
     shift, total = np.zeros(block.shape[1]), weights.sum()
     if (full := stored > _NEARLY_FULL * total).any():
         anchor, mean = block[[weights.argmax()]].toarray()[0], sums / total
         # The mean of a constant is not quite that constant, so prefer a stored value close to it.
-        shift[full] = np.where(np.isclose(anchor, mean, rtol=1e-12, atol=0), anchor, mean)[full]
+        shift[full] = np.where(np.isclose(anchor, mean, rtol=_SAME, atol=0), anchor, mean)[full]
         block = shift_columns(block, shift)
-        _, sums, squares = _column_totals(block, weights)
+        _, sums, squares, counts = _column_totals(block, weights)
     if scatter.ndim == 1:
         scatter += squares
     else:
-        kernels.add_lower_product(*operands(block), weights, scatter)
+        kernels.add_lower_product(*operands(block), weights, counts, scatter)
+        scatter[np.diag_indices_from(scatter)] += squares
     return shift, sums
 
 
 def _column_totals(block: Block, weights: Array) -> Array:
-    totals = np.zeros((block.shape[1], 3))
-    kernels.column_totals(*operands(block), weights, totals)
-    return totals.T
+    return kernels.column_totals(*operands(block), weights, block.shape[1]).T
 
 
 def times(block: Block, dense: Array) -> Array:

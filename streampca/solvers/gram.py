@@ -3,11 +3,15 @@
 import numpy as np
 
 from streampca.arrays import Array, as_slice, split_range
-from streampca.solvers.eigen import Eigen
 from streampca.solvers.krylov import shortfall
+from streampca.solvers.symmetric import Eigen
 
 # A direction whose variance is below this share of the largest is only rounding error.
 _NOISE = 2e-14
+# Each Cholesky QR squares the error, so this many bring the overlaps down to rounding.
+_MOST_QRS, _ORTHOGONAL = 3, 1e-14
+# The columns that are transformed at once, which bounds the temporary.
+_COLUMNS = 4096
 
 
 def components_from(images: Array, count: int) -> tuple[Eigen, Array]:
@@ -25,9 +29,9 @@ def components_from(images: Array, count: int) -> tuple[Eigen, Array]:
     for row in np.flatnonzero(~real):
         vectors[row] = random.standard_normal(vectors.shape[1]) / np.sqrt(vectors.shape[1])
     # Small components pick up traces of large ones. A Cholesky QR takes those out, in order.
-    for _ in range(3):
+    for _ in range(_MOST_QRS):
         overlaps = vectors @ vectors.T
-        if np.abs(overlaps - np.eye(count)).max() < 1e-14:
+        if np.abs(overlaps - np.eye(count)).max() < _ORTHOGONAL:
             break
         _transform(vectors, np.linalg.inv(np.linalg.cholesky(overlaps)))
     return Eigen(values, vectors), rotation
@@ -35,7 +39,7 @@ def components_from(images: Array, count: int) -> tuple[Eigen, Array]:
 
 def _transform(rows: Array, matrix: Array) -> Array:
     """`matrix @ rows`, written over the first rows."""
-    for columns in map(as_slice, split_range(range(rows.shape[1]), 4096)):
+    for columns in map(as_slice, split_range(range(rows.shape[1]), _COLUMNS)):
         rows[: len(matrix), columns] = matrix @ rows[:, columns]
     return rows[: len(matrix)]
 

@@ -9,14 +9,18 @@ from streampca.settings import Rank
 
 #: A variance below this share of the largest is too near rounding error to divide by.
 NUMERICAL_RANK = 3e-11
+# The promise: a variance is within these shares of itself and of the largest.
+_OF_ITSELF, _OF_LARGEST = 1e-6, 1e-13
+# Whitening divides by variances, so small ones too must be within this share of themselves.
+_OF_DIVISOR = 3e-5
+# A retained share counts as reached if only rounding is missing.
+_SHARE_SLACK = 1e-12
 
 
 def tolerance(values: Array, whitened: bool = False) -> Array:
     """How far each of some eigenvalues, the largest first, may be from the truth."""
-    allowed = 1e-6 * np.abs(values) + 1e-13 * values[0]
-    # Whitening divides by them, so small ones too must be right to several digits.
-    divisors = whitened & (values > NUMERICAL_RANK * values[0])
-    return np.where(divisors, np.minimum(allowed, 3e-5 * values), allowed)
+    allowed = _OF_ITSELF * np.abs(values) + _OF_LARGEST * values[0]
+    return np.where(whitened & (values > 0), np.minimum(allowed, _OF_DIVISOR * values), allowed)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Wanted:
 
     @property
     def _target(self) -> float:
-        return (float(self.rank or 1) - 1e-12) * self.total
+        return (float(self.rank or 1) - _SHARE_SLACK) * self.total
 
 
 def most_likely_rank(values: Array, samples: float) -> int:

@@ -7,25 +7,33 @@ from scipy import sparse
 from support import assert_exact, make_data, write_h5
 
 from streampca import BudgetError, ConvergenceError, ModelError, SettingsError, StreamingPCA
-from streampca.engine.fit import costs
+from streampca.engine.fit import costs, covariance
 from streampca.moments import blas
-from streampca.solvers.eigen import leading
-from streampca.solvers.rank import Wanted
+from streampca.solvers.eigen import REPEATABLE_SIZE
 
 WIDE = make_data(60, 30_000, decay=0.9, dtype=np.float32)
 
 
-@pytest.mark.parametrize("room", [1e9, 4e6], ids=["roomy", "tight"])
-@pytest.mark.parametrize("rank", [5, 200, 0.9])
-def test_each_way_of_decomposing_agrees_with_an_svd(room, rank):
-    rows = make_data(700, 520, decay=0.97, offset=0)
-    scatter, factors = rows.T @ rows, np.linspace(1, 2, 520)
-    _, values, vectors = np.linalg.svd(scatter * np.outer(factors, factors))
-    found = leading(matrix := np.tril(scatter), factors, Wanted(rank, values.sum(), 700, 520), room)
-    count = len(found.vectors)
-    assert_allclose(found.values[:count], values[:count], 1e-9)
-    assert_allclose(np.abs(np.vecdot(found.vectors, vectors[:count])), 1, 1e-6)
-    assert (np.tril(matrix) == np.tril(scatter)).all()
+@pytest.fixture
+def plans(monkeypatch):
+    """The plan of each pass that summed rows for the covariance solver."""
+    seen, sum_rows = [], covariance.sum_rows
+
+    def watched(one_pass, name, fit, *rest):
+        seen.append(fit.plan)
+        return sum_rows(one_pass, name, fit, *rest)
+
+    monkeypatch.setattr(covariance, "sum_rows", watched)
+    return seen
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_covariance_past_the_repeatable_size(plans, form):
+    X = make_data(150, REPEATABLE_SIZE + 4)
+    X = form(X * (np.arange(X.shape[1]) % 16 == 3))
+    pca = StreamingPCA(4, solver="covariance", workers=1).fit(X[:100]).update(X[100:])
+    assert [plan.in_place for plan in plans] == [True, True]
+    assert_exact(pca, X)
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 30_000), (60, 100)])
@@ -41,7 +49,7 @@ def test_one_file_for_each_row():
     for number, row in enumerate(WIDE):
         np.save(f"{number:02}.npy", row[np.newaxis])
     pca = StreamingPCA(5).fit("*.npy")
-    assert pca.summary_["passes"] == 1
+    assert (pca.summary_["solver"], pca.summary_["passes"]) == ("gram", 1)
     assert_exact(pca, WIDE)
 
 
@@ -58,6 +66,7 @@ def test_rereads_under_a_small_budget_are_planned_and_counted(cli):
         "230MB",
     ]
     plan, summary = cli.json(*command, "--dry-run"), cli.json(*command)
+    assert summary["solver"] == "gram"
     assert plan["passes"] == summary["passes"] > 2
     assert_allclose(summary["explained_variance"], StreamingPCA(2).fit(X).explained_variance_)
 
@@ -74,6 +83,8 @@ def counts():
 @pytest.mark.parametrize("k", [8, 0.9])
 def test_iterative_on_sparse_counts(counts, k):
     pca = StreamingPCA(k, solver="iterative").fit(counts)
+    assert pca.summary_["solver"] == "iterative"
+    assert pca.summary_["passes"] > 3
     assert_exact(pca, counts)
     assert pca.n_components_ == StreamingPCA(k).fit(counts).n_components_
 
@@ -81,7 +92,9 @@ def test_iterative_on_sparse_counts(counts, k):
 def test_iterative_finds_repeated_variances():
     axes = np.linalg.qr(np.random.default_rng(0).standard_normal((400, 300))).Q
     X = np.vstack([axes, -axes]) * np.r_[[5] * 20, np.linspace(2, 1, 280)]
-    assert_exact(StreamingPCA(22, solver="iterative").fit(X), X)
+    pca = StreamingPCA(22, solver="iterative").fit(X)
+    assert pca.summary_["solver"] == "iterative"
+    assert_exact(pca, X)
 
 
 def test_iterative_says_when_it_cannot_converge(monkeypatch):
@@ -117,9 +130,10 @@ def test_sums_that_cannot_fit_are_refused_before_reading(cli, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["x.h5"]
 
 
-def test_one_accumulator_where_copies_would_not_fit():
+def test_one_accumulator_where_copies_would_not_fit(plans):
     X = make_data(3000, 1500, decay=0.9)
     assert_exact(StreamingPCA(5, memory="235MB").fit(X[:2000]).update(X[2000:]), X)
+    assert [plan.in_place for plan in plans] == [True, True]
 
 
 def test_sums_are_kept_when_a_share_needs_more_than_fits(cli):
@@ -135,7 +149,9 @@ def test_a_product_too_wide_for_one_call_is_made_in_bands(monkeypatch, outer, dt
     monkeypatch.setattr(blas, "_WIDEST_SYRK", 7)
     rows = make_data(23, 17).astype(dtype)
     product = rows @ rows.T if outer else rows.T @ rows
-    out = np.ones_like(product)
+    out, called, routine = np.ones_like(product), [], blas._routine
+    monkeypatch.setattr(blas, "_routine", lambda name: called.append(name[1:]) or routine(name))
     blas.syrk(rows, out, factor=2, keep=3, outer=outer)
+    assert "gemm" in called
     error = np.tril(out - 2 * product - 3)
     assert np.abs(error).max() < 1e-5 * product.max()

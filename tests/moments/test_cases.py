@@ -10,6 +10,7 @@ import pytest
 import zarr
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.linalg import hadamard
 from support import B, assert_exact, write_h5
 
 from streampca import InputError, StreamingPCA, StreamPCAError, open_source
@@ -181,4 +182,10 @@ def test_clear_errors(X, k, message):
 
 
 def test_mle_on_equal_variances():
-    assert 1 <= fit(B / [3, 2, 1], "mle").n_components_ <= 3
+    """Ties leave the evidence without a maximum, but near ties are plainly noise."""
+    noise = hadamard(64)[:, 1:9] * 1.0
+    pca = fit(noise, "mle")
+    assert pca.n_components_ < 8
+    assert_allclose([*pca.explained_variance_, pca.noise_variance_], 64 / 63)
+    pca = fit(noise * [9, 5, 1.01, 1.02, 1.03, 1.04, 1.05, 1.06], "mle")
+    assert_allclose(pca.explained_variance_, np.array([81, 25]) * 64 / 63)

@@ -24,8 +24,9 @@ from streampca.moments.centring import Centring
 from streampca.moments.rows import Workspace
 from streampca.moments.summariser import Method
 from streampca.solvers import krylov
-from streampca.solvers.eigen import Eigen, solve_threads
+from streampca.solvers.eigen import solve_threads
 from streampca.solvers.rank import Wanted
+from streampca.solvers.symmetric import Eigen
 from streampca.stopping import native_call
 
 # The estimate of the error is only that, so it must be well inside the promise.
@@ -85,7 +86,10 @@ def solve_iteratively(run: Run, fit: PlannedFit) -> tuple[Sums, Model]:
     feed, centring = fit.feed.keeping(moments.seen), Centring.of(moments, recipe.settings.missing)
     threads = solve_threads(len(factors), run.resources.threads)
     with blas_threads(threads):
-        search = run.checkpoint.get("search") or krylov.Search.start(len(factors), wanted)
+        signature = moments.squares + moments.origin
+        search = run.checkpoint.get("search") or krylov.Search.start(signature, wanted.fixed)
+    # A product that is resumed must go on with the very block that it began with.
+    run.checkpoint.put({"search": search})
     while not ((count := wanted.count(search.trusted)) and search.shortfall(count) <= _GOAL):
         _check_patience(search, count)
         vectors = np.ascontiguousarray((search.block * factors).T)
@@ -103,7 +107,7 @@ def solve_iteratively(run: Run, fit: PlannedFit) -> tuple[Sums, Model]:
 
 
 def _check_patience(search: krylov.Search, count: int | None) -> None:
-    if search.steps >= costs.MOST_PASSES:
+    if search.products >= costs.MOST_PASSES:
         distance = f"{search.shortfall(count):.2g} times too large" if count else "unknown"
         raise ConvergenceError(
             f"The iterative solver has not converged in {costs.MOST_PASSES} passes: its error is "
@@ -116,7 +120,7 @@ def _wide_enough(search: krylov.Search, wanted: Wanted, plan: Plan) -> krylov.Se
     if wanted.fixed is not None:
         return search
     affordable = plan.most_vectors // costs.SHARE_GROWTH
-    most = min(max(costs.FIRST_BLOCK * 3 // 4, affordable), wanted.limit)
+    most = min(max(krylov.FIRST_COUNT, affordable), wanted.limit)
     if wider := krylov.widened(search, wanted, most):
         return wider
     needed = wanted.at_least(search.trusted + search.residuals[: search.width])
@@ -158,6 +162,6 @@ def _multiply(run: Run, feed: Feed, plan: Plan, product: _Product, search: krylo
     waves = (
         [Task(product.multiply, feed.pieces, rows) for rows in wave] for wave in plan.cuts.waves()
     )
-    title = f"Product {search.steps + 1}"
+    title = f"Product {search.products + 1}"
     with Pass.over(run, title, feed, plan.slots, plan.cuts.reads) as one_pass:
         return one_pass.fold("product", waves, _add)
