@@ -22,6 +22,8 @@ from streampca import StreamingPCA
 
 #: Every so many seeds, a case is large enough for float32 products.
 LARGE_EVERY = 8
+#: Every so many seeds, a case is built to catch one known way of going wrong.
+PITFALL_EVERY = 10
 KINDS = ["smooth", "smooth", "low rank", "flat", "binary", "counts", "heavy tails", "clusters"]
 ORDERS = ["random", "random", "sorted", "drifting", "changing", "outlier"]
 FORMS = ["array", "hdf5", "gzip", "zarr", "npy", "files", "batches", "csr", "dask"]
@@ -138,6 +140,56 @@ def _options(random, case, large):
     return options
 
 
+def _one_hot(random):
+    """Very many equal sparse values, whose rounding errors all point one way."""
+    levels = _between(random, 2, 12)
+    X = np.log(2) * np.eye(levels)[random.integers(levels, size=_between(random, 10**4, 3 * 10**5))]
+    X = np.hstack([X] * _pick(random, [1, 2]))
+    X = np.pad(X, ((0, 0), (0, max(0, 13 - X.shape[1]))))  # Empty enough to stay sparse.
+    solver = _pick(random, ["covariance", "iterative"])
+    return X, "csr", {"n_components": None, "solver": solver}
+
+
+def _graded(random):
+    """Whitening, with columns in units that lie far apart."""
+    columns = _between(random, 2, 40)
+    X = _values(random, 20 * columns, columns, "smooth", random.uniform(0, 4))
+    X *= 10 ** random.uniform(0, random.uniform(6, 15), columns)
+    return X, "array", {"n_components": None, "whiten": True}
+
+
+def _far(random):
+    """An offset at which one float64 is too coarse for the mean."""
+    columns = _between(random, 2, 40)
+    X = _values(random, 500, columns, "smooth", 2) + 1e13 * random.uniform(-1, 1, columns)
+    return X, _pick(random, ["array", "csr"]), {"n_components": _between(random, 1, columns)}
+
+
+def _long_rows(random):
+    """Long float32 rows, in a count that leaves one over."""
+    X = _values(random, _pick(random, [65, 129, 257]), 16_400, "smooth", 0.5)
+    return X.astype(np.float32), "array", {"n_components": _between(random, 1, 4)}
+
+
+def _plateau(random):
+    """One variance just above very many equal ones."""
+    columns = _between(random, 100, 600)
+    variances = np.where(random.random(columns) < 0.8, 1, 0.01 * random.random(columns))
+    variances[0] = 1 + 10 ** random.uniform(-5.8, -4)
+    rows = np.sqrt(variances)[:, None] * np.linalg.qr(random.standard_normal((columns,) * 2)).Q
+    solver = _pick(random, ["covariance", "iterative"])
+    return np.vstack([rows, -rows]), "array", {"n_components": 1, "solver": solver}
+
+
+PITFALLS = [_one_hot, _graded, _far, _long_rows, _plateau]
+
+
+def draw_pitfall(seed):
+    pitfall = PITFALLS[seed // PITFALL_EVERY % len(PITFALLS)]
+    X, form, options = pitfall(np.random.default_rng([21, seed]))
+    return Case(seed, X, form, {"scale": False} | options, traits={"kind": pitfall.__name__[1:]})
+
+
 def draw(seed):
     random, large = np.random.default_rng([20, seed]), seed % LARGE_EVERY == LARGE_EVERY - 1
     columns = _between(random, 4, 200) if large else _between(random, 2, 300)
@@ -206,9 +258,10 @@ def check(case, counted, weights, true):
     scores, variances = scores[counted], pca.explained_variance_
     errors = {"exact": oracle.exact_error(variances, pca.components_, true)}
     if not pca.whiten:
-        return pca, errors | {"scores": oracle.score_error(scores, case.X[counted], pca)}
+        mean = oracle.exact_mean(case.X[counted], weights)
+        return pca, errors | {"scores": oracle.score_error(scores, case.X[counted], pca, mean)}
     # A component below the numerical rank scores 0, and one well above it must not.
-    scoring = scores.any(0) | (variances > 1e-10 * variances[0])
+    scoring = scores.any(0) | (variances > 1e-10 * variances[0]) | (case.traits["kind"] == "graded")
     spread = np.square(oracle.centre(scores, weights)).T @ (
         np.ones(len(scores)) if weights is None else weights
     )
@@ -235,7 +288,8 @@ def peers(case, true, count):
 
 def errors_of(seed, with_peers):
     """Each error of a case, by the name of its row in the table."""
-    counted, weights, true = truth_of(case := draw(seed))
+    case = draw(seed) if seed % PITFALL_EVERY else draw_pitfall(seed)
+    counted, weights, true = truth_of(case)
     if not true.variances[0]:  # Rounded to its type, it has no variance left.
         return {}
     try:
@@ -260,11 +314,12 @@ def main():
     parser.add_argument("--cases", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--step", type=int, default=1, help="from one seed to the next")
+    parser.add_argument("--jobs", type=int, default=-1, help="the processes; all cores by default")
     parser.add_argument("--peers", action="store_true")
     arguments, found = parser.parse_args(), defaultdict(list)
     seeds = range(arguments.first, 2**62, arguments.step)[: arguments.cases]
     work = (delayed(errors_of)(seed, arguments.peers) for seed in seeds)
-    for errors in Parallel(n_jobs=-1)(work):
+    for errors in Parallel(n_jobs=arguments.jobs)(work):
         for name, error in errors.items():
             found[name].append(error)
     print("| errors, as shares of the promise | cases | worst | over the promise |")

@@ -39,6 +39,17 @@ def centre(X, weights=None):
     return X
 
 
+def exact_mean(X, weights=None):
+    """In two parts, whose sum one float64 cannot hold. NaN is left out."""
+    X = as_rows(X)
+    present = ~np.isnan(X)
+    origin = np.nanmedian(np.where(present.any(0), X, 0), 0)
+    shares = present * (1 if weights is None else np.asarray(weights)[:, np.newaxis])
+    moved = np.where(present, X - origin, 0) * shares
+    # Along a contiguous axis, NumPy adds in pairs and not in one long chain.
+    return origin, np.ascontiguousarray(moved.T).sum(1) / np.maximum(shares.sum(0), 1e-300)
+
+
 def truth(X, *, scale=False, sample_weight=None, feature_weight=None):
     centred = centre(X, sample_weight)
     divisor = (len(centred) if sample_weight is None else np.sum(sample_weight)) - 1
@@ -64,9 +75,13 @@ def exact_error(variances, components, true):
     return max((errors / allowed).max(), skew / 1e-10)
 
 
-def score_error(scores, X, pca):
-    """The worst error of unwhitened scores of preprocessed rows, as a share of what is promised."""
-    rows = np.nan_to_num((as_rows(X) - pca.mean_) / pca.scale_)
+def score_error(scores, X, pca, mean=None):
+    """The worst error of unwhitened scores of preprocessed rows, as a share of what is promised.
+
+    `mean` is the training rows' `exact_mean`. Without it, the model's rounded mean is trusted.
+    """
+    origin, offset = mean or (pca.mean_, 0)
+    rows = np.nan_to_num((as_rows(X) - origin - offset) / pca.scale_)
     norms = np.linalg.norm(rows, axis=1, keepdims=True)
     allowed = np.maximum(1e-4 * np.sqrt(pca.explained_variance_), 1e-6 * norms)
     return (np.abs(scores - rows @ pca.components_.T) / np.maximum(allowed, 1e-300)).max()

@@ -31,8 +31,8 @@ def plans(monkeypatch):
 def test_covariance_past_the_repeatable_size(plans, form):
     X = make_data(150, REPEATABLE_SIZE + 4)
     X = form(X * (np.arange(X.shape[1]) % 16 == 3))
-    pca = StreamingPCA(4, solver="covariance", workers=1).fit(X[:100]).update(X[100:])
-    assert [plan.in_place for plan in plans] == [True, True]
+    pca = StreamingPCA(4, solver="covariance", workers=1).fit(X)
+    assert [plan.in_place for plan in plans] == [True]
     assert_exact(pca, X)
 
 

@@ -11,6 +11,7 @@ import zarr
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.linalg import hadamard
+from sklearn.decomposition import PCA
 from support import B, assert_exact, write_h5
 
 from streampca import InputError, StreamingPCA, StreamPCAError, open_source
@@ -182,10 +183,10 @@ def test_clear_errors(X, k, message):
 
 
 def test_mle_on_equal_variances():
-    """Ties leave the evidence without a maximum, but near ties are plainly noise."""
+    """Exact ties leave the evidence without a maximum, so only near ties decide a count."""
     noise = hadamard(64)[:, 1:9] * 1.0
     pca = fit(noise, "mle")
     assert pca.n_components_ < 8
     assert_allclose([*pca.explained_variance_, pca.noise_variance_], 64 / 63)
-    pca = fit(noise * [9, 5, 1.01, 1.02, 1.03, 1.04, 1.05, 1.06], "mle")
-    assert_allclose(pca.explained_variance_, np.array([81, 25]) * 64 / 63)
+    nearly = noise * np.linspace(1, 1.05, 8)
+    assert fit(nearly, "mle").n_components_ == PCA("mle").fit(nearly).n_components_

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from support import make_data
 
 from streampca import BudgetError, StreamingPCA
+from streampca.moments.blas import blas_threads
 from streampca.solvers import eigen
 from streampca.solvers.rank import Wanted
 
@@ -33,8 +34,8 @@ def problem(decay=0.97):
         (200, 1e9, "whole"),
         (200, 7e6, "subset"),
         (0.9999, 7e6, "subset"),
-        (200, 4.5e6, "in_batches"),
-        (0.999, 4.5e6, "in_batches"),
+        (60, 3.5e6, "in_batches"),
+        (0.97, 3.4e6, "in_batches"),
     ],
 )
 def test_each_way_agrees_with_an_svd_within_its_room(monkeypatch, rank, room, way):
@@ -43,10 +44,9 @@ def test_each_way_agrees_with_an_svd_within_its_room(monkeypatch, rank, room, wa
     monkeypatch.setattr(eigen, way, lambda *a, **k: calls.append(way) or original(*a, **k))
     if way == "iterate":
         monkeypatch.delattr(eigen, "whole")
-    import scipy.linalg  # noqa: F401  (its import is not the solve's memory)
-
-    tracemalloc.start()
-    found = eigen.leading(scatter, factors, wanted, room)
+    with blas_threads(1):  # Loading BLAS is not part of the solve's memory.
+        tracemalloc.start()
+        found = eigen.leading(scatter, factors, wanted, room)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     count = wanted.count(values)

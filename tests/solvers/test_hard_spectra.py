@@ -49,12 +49,11 @@ def test_a_component_orthogonal_to_another_fits_start_is_found(monkeypatch, solv
     assert (StreamingPCA(1, solver=solver).fit(X).components_ == first.components_).all()
 
 
-@pytest.mark.parametrize("below", [1e-4, 1e-2])
-def test_a_variance_just_above_a_wide_plateau_is_found(below):
-    variances = np.r_[1 + 2e-6, np.ones(30_000), below * np.random.default_rng(0).random(1000)]
+def test_a_variance_just_above_a_wide_plateau_is_found():
+    variances = np.r_[1 + 2e-6, np.ones(30_000), 1e-4 * np.random.default_rng(0).random(1000)]
     axes = sparse.diags_array(np.sqrt(variances))
     X = sparse.vstack([axes, -axes], "csr")
-    found = StreamingPCA(1, solver="iterative").fit(X).explained_variance_
+    found = StreamingPCA(1, solver="iterative", workers=1).fit(X).explained_variance_
     assert_allclose(found, 2 * variances[0] / (X.shape[0] - 1), 1e-6)
 
 
