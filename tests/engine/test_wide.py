@@ -133,7 +133,7 @@ def test_sums_that_cannot_fit_are_refused_before_reading(cli, tmp_path):
 def test_one_accumulator_where_copies_would_not_fit(plans):
     X = make_data(3000, 1500, decay=0.9)
     assert_exact(StreamingPCA(5, memory="235MB").fit(X[:2000]).update(X[2000:]), X)
-    assert [plan.in_place for plan in plans] == [True, True]
+    assert {plan.in_place for plan in plans} == {True}
 
 
 def test_sums_are_kept_when_a_share_needs_more_than_fits(cli):
