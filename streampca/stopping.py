@@ -54,6 +54,8 @@ def _start_watchdog() -> None:
     os.close(heard)
     os.set_blocking(told, False)
     signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+    # A signal to a forked worker is not one to the command.
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     atexit.register(_end_watchdog, watchdog)
 
 

@@ -104,7 +104,7 @@ def _read_model(file: h5py.File, recipe: Recipe) -> Model | None:
     facts = _get_json(file, "facts")
     drift = facts.pop("drift")
     arrays: dict[str, Any] = {name: _get(file, name) for name in _MODEL_ARRAYS}
-    identity = {"id": model_id, "drift": drift and Drift(**drift)}
+    identity: dict[str, Any] = {"id": model_id, "drift": drift and Drift(**drift)}
     return Model(recipe, Facts(**facts), **arrays, **identity)
 
 

@@ -18,7 +18,8 @@ def holds_all_rows(whole: Sums, part: Sums) -> bool:
     offered = moments.rows + moments.empty_rows + moments.incomplete_rows
     if offered > sum(entry.counted for entry in entries):
         return _are_equal(whole.moments, moments)
-    hashed, by_version = set(), defaultdict(list)
+    hashed: set[Segment] = set()
+    by_version: dict[tuple[str, str, str], list[Segment]] = defaultdict(list)
     for entry in whole.ledger.entries:
         hashed.update(entry.segments)
         if entry.stamp:
@@ -43,4 +44,4 @@ def _are_equal(one: Moments, other: Moments) -> bool:
         return False
     means = [moments.origin + moments.offset for moments in (one, other)]
     squares = [moments.scatter.diagonal() for moments in (one, other)]
-    return all(np.allclose(*pair, rtol=_ROUNDING, atol=0) for pair in (means, squares))
+    return all(np.allclose(a, b, rtol=_ROUNDING, atol=0) for a, b in (means, squares))

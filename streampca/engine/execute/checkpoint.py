@@ -154,7 +154,8 @@ class Checkpoint:
                 publishing(_target_at(self.location)) as draft,
                 open(draft.path, "wb") as file,
             ):
-                np.savez(file, **{_INDEX: np.frombuffer(index.encode(), np.uint8)} | arrays)
+                first: dict[str, Any] = {_INDEX: np.frombuffer(index.encode(), np.uint8)}
+                np.savez(file, **first, **arrays)
             self._unsaved, self._owns_file = False, True
         except (StorageError, OutputError) as error:
             log.warning("Going on without a new checkpoint. %s", error)
