@@ -133,7 +133,8 @@ def huge_plan(folder):
         path, shape=(25 * 10**9, 1000), chunks=(10_000, 1000), dtype="f4", overwrite=True
     )
     seconds, _, plan = min(
-        command("fit", path, "-o", folder / "none.h5", "--dry-run") for _ in range(2)
+        command("fit", path, "-o", folder / "none.h5", "--dry-run", "--unwritten", "fill")
+        for _ in range(2)
     )
     yield "the plan for 100 TB, as a command", f"{seconds:.2f} s, {plan['tasks']:,} tasks", "2 s"
 

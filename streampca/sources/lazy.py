@@ -72,7 +72,7 @@ class LazyMatrix(Matrix):
 class LazyWork:
     """The graph that makes the blocks of a Dask array, and which of its results they share."""
 
-    steps: dict
+    tasks: dict
     block_keys: list
     #: The keys that each step takes.
     needs: dict[Any, set]
@@ -89,20 +89,20 @@ class LazyWork:
         given = dict(array.__dask_graph__())
         futures = {key: step for key, step in given.items() if hasattr(step, "client")}
         (array,) = dask.optimize(array)
-        steps = dict(array.__dask_graph__()) | futures  # Optimising leaves the futures out.
+        tasks = dict(array.__dask_graph__()) | futures  # Optimising leaves the futures out.
         keys = [row[0] for row in array.__dask_keys__()]
-        needs = {key: get_dependencies(steps, key) - {key} for key in steps}
+        needs = {key: get_dependencies(tasks, key) - {key} for key in tasks}
         users = {key: (number, number) for number, key in enumerate(keys)}
         last_block = {}
-        for key in reversed(toposort(steps, dependencies=needs)):
+        for key in reversed(toposort(tasks, dependencies=needs)):
             first, last = users.get(key, (len(keys), -1))
-            if first < last and (needs[key] or callable(steps[key])):
+            if first < last and (needs[key] or callable(tasks[key])):
                 last_block[key] = last  # It is computed once, so no block needs what it needs.
                 continue
             for needed in needs[key]:
                 earlier = users.get(needed, (first, last))
                 users[needed] = min(earlier[0], first), max(earlier[1], last)
-        return cls(steps, keys, needs, set(futures), last_block)
+        return cls(tasks, keys, needs, set(futures), last_block)
 
 
 def _row_chunks(array: Any) -> Any:

@@ -39,7 +39,7 @@ class Upstream:
         if not (keys := [key for key in keys if not (key in self._held or key in self._too_large)]):
             return
         graph = self._graph(work, {needed for key in keys for needed in work.needs[key]}, last)
-        graph |= {key: work.steps[key] for key in keys}
+        graph |= {key: work.tasks[key] for key in keys}
         room = self._room - sum(size for _, size, _ in self._held.values())
         for key, held in zip(keys, self._runner.hold(graph, keys, room), strict=True):
             if held:
@@ -53,11 +53,11 @@ class Upstream:
         while waiting:
             if (key := waiting.pop()) in graph:
                 continue
-            graph[key] = work.steps[key]
+            graph[key] = work.tasks[key]
             if key in self._held:
                 graph[key] = self._held[key][0]
             elif key in work.persisted:
-                graph[key] = self._runner.persisted(work.steps[key])
+                graph[key] = self._runner.persisted(work.tasks[key])
             elif work.last_block.get(key, -1) > last and key not in self._too_large:
                 shared.append(key)
             else:
