@@ -14,7 +14,7 @@ import xxhash
 from streampca.arrays import Array
 from streampca.errors import InputError, ModelError
 from streampca.model.ledger import Ledger
-from streampca.model.model import Drift, Facts, Model
+from streampca.model.model import Drift, Facts, Model, remainder_of
 from streampca.model.recipe import Recipe
 from streampca.model.sums import Sums
 from streampca.moments.blas import strips
@@ -87,7 +87,7 @@ def _write(file: h5py.File, sums: Sums, model: Model | None) -> None:
     _put_json(file, "ledger", sums.ledger.as_json())
     if model:
         _put_json(file, "facts", {**vars(model.facts), "drift": model.drift and vars(model.drift)})
-        for name in _MODEL_ARRAYS:
+        for name in (*_MODEL_ARRAYS, "mean_remainder"):
             _put(file, name, getattr(model, name))
         _put(file, "explained_variance", model.variances)
         _put(file, "explained_variance_ratio", model.shares)
@@ -104,6 +104,12 @@ def _read_model(file: h5py.File, recipe: Recipe) -> Model | None:
     facts = _get_json(file, "facts")
     drift = facts.pop("drift")
     arrays: dict[str, Any] = {name: _get(file, name) for name in _MODEL_ARRAYS}
+    if "mean_remainder" in file:
+        arrays["mean_remainder"] = _get(file, "mean_remainder")
+    else:
+        arrays["mean_remainder"] = remainder = np.zeros_like(arrays["mean"])
+        parts = _get(file, "sums/origin"), _get(file, "sums/offset")
+        remainder[arrays["used"]] = remainder_of(*parts)
     identity: dict[str, Any] = {"id": model_id, "drift": drift and Drift(**drift)}
     return Model(recipe, Facts(**facts), **arrays, **identity)
 

@@ -150,6 +150,7 @@ def merge_sums(parts: Iterator[Sums], names: Sequence[str]) -> Sums:
             moments = _reordered(
                 moments, np.searchsorted(part.recipe.columns(), order[recipe.columns()])
             )
+        recipe = replace(recipe, attrs=(part.recipe.attrs or {}) | (recipe.attrs or {}))
         sharded = part.ledger.shard is not None
         total = _merged(total, moments, recipe, name, sharded, consume=position > 0)
         del part, moments

@@ -25,12 +25,18 @@ class ZarrWriter(TreeWriter):
     takes_processes = compresses_text = True
 
     def open(self) -> None:
-        # A remote store has no hidden draft. Its metadata waits here, so that an unfinished store
-        # cannot pass for whole.
+        # A remote store has no hidden draft, so its tree is built here.
         self._folder = Path(self.location.path)
         if self.location.is_remote:
             self._folder = Path(self.handles.enter_context(tempfile.TemporaryDirectory()))
         self._tree = zarr.create_group(self._folder, attributes={"model_id": self.output.model.id})
+
+    def begin(self) -> None:
+        super().begin()
+        # With no metadata, an unfinished store cannot pass for whole.
+        self._metadata = {file: file.read_bytes() for file in self._folder.rglob("zarr.json")}
+        for file in self._metadata:
+            file.unlink()
 
     def create(
         self,
@@ -65,6 +71,8 @@ class ZarrWriter(TreeWriter):
         return whole_bands(range(layout.matrix_shape[0]), bands, bands.largest)
 
     def finish(self) -> None:
+        for file, content in self._metadata.items():
+            file.write_bytes(content)
         with warnings.catch_warnings(action="ignore"):  # That version 3 does not define it yet.
             zarr.consolidate_metadata(self._tree.store)
         if self.location.is_remote:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import MIB, Array, as_slice
-from streampca.engine.execute.cluster import threads_for
+from streampca.engine.execute.cluster import TINY_BYTES, threads_for
 from streampca.engine.execute.cuts import Cuts, longest_task, streaming_rows
 from streampca.engine.execute.feed import Feed, Piece
 from streampca.engine.execute.passes import Pass, Task
@@ -21,8 +21,6 @@ from streampca.sources.matrix import HeldMatrix
 from streampca.sources.source import Source
 from streampca.writers.base import Write, Writer
 
-#: So little in memory is done sooner than a pass could be planned.
-TINY_BYTES = MIB
 # The results of one task, which may wait in memory for their turn to be written.
 _RESULT_BYTES = 8 * MIB
 # The results that the client may hold: those that it is writing, and the next.

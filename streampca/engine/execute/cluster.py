@@ -26,8 +26,8 @@ _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 1800
 # A task that reads a URL mostly waits, so this many share a core.
 _REMOTE_TASKS = 4
-# Less than this in memory is done sooner than it could be handed to a thread.
-_TINY_BYTES = MIB
+#: Less than this in memory is done sooner than it could be handed to a thread.
+TINY_BYTES = MIB
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def runner_for(resources: Resources, source: Source, slots: int, blas: int) -> I
         if uses_cluster(resources):
             with _connected(resources.scheduler) as client:
                 yield _Cluster(slots, client)
-        elif source.is_in_memory and source.stored_bytes <= _TINY_BYTES:
+        elif source.is_in_memory and source.stored_bytes <= TINY_BYTES:
             yield ThisThread(1)
         else:
             with closing(Threads(min(slots, threads_for(resources, source)))) as runner:

@@ -66,7 +66,14 @@ class _GramSolver:
         room = self.plan.budget - resident - sums.matrix.nbytes
         spare = block_for(wanted.fixed) - wanted.fixed if rounded and wanted.fixed else 0
         with blas_threads(self.threads):
-            rough = leading(sums.matrix, np.ones(self.rows), wanted, room, spare)
+            rough = leading(
+                sums.matrix,
+                np.ones(self.rows),
+                wanted,
+                room,
+                spare,
+                workers=self.run.resources.threads,
+            )
         count = wanted.count(rough.values) or wanted.limit
         self._check_room(len(rough.vectors), room)
         vectors = np.pad(rough.vectors, ((0, max(0, count - len(rough.vectors))), (0, 0)))

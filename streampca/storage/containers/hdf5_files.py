@@ -1,6 +1,5 @@
 """Opening and creating HDF5 files, and reading a box through h5py."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,9 +9,7 @@ import numpy as np
 
 from streampca.arrays import MIB, Array, Box, box_shape
 from streampca.storage.locations import Location
-
-# What cluster file systems answer when they have no locks; 524 is Linux's own ENOTSUPP.
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+from streampca.storage.neighbours import NO_LOCKS
 
 
 @contextmanager
@@ -48,7 +45,7 @@ def _open(file: Any, **options: bool) -> h5py.File:
     try:
         return h5py.File(file, "r", **options)
     except OSError as error:
-        if "locking" not in options and (error.errno in _NO_LOCKS or "locking flag" in str(error)):
+        if "locking" not in options and (error.errno in NO_LOCKS or "locking flag" in str(error)):
             return _open(file, **options, locking=False)
         # A file with a single writer and many readers opens only for one who asks to be a reader.
         flagged = "already open for write" in str(error) or "SWMR" in str(error)
