@@ -224,7 +224,8 @@ def as_input(case, folder):
         with h5py.File(folder / "x.h5", "w") as file:
             file.create_dataset("X", data=X, **packing if case.form == "gzip" else {})
     elif case.form == "zarr":
-        zarr.create_array(folder / "x.zarr", data=X, chunks=chunks)
+        every_chunk = {"write_empty_chunks": True}
+        zarr.create_array(folder / "x.zarr", data=X, chunks=chunks, config=every_chunk)
     elif case.form in ("npy", "files"):
         for number, part in enumerate(np.split(X, cuts if case.form == "files" else [])):
             np.save(folder / f"x.{number}.npy", part)

@@ -38,6 +38,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+    array = aligned_empty(shape, dtype)
+    array[...] = 0
+    return array
+
+
 def stacked(blocks: list[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]

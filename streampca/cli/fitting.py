@@ -183,7 +183,7 @@ def update(command: ModelCommand, inputs: Sequence[str], trust_appends: bool) ->
             fitted = conductor.extend(run, fitted, source, weights, trust_appends, owned=True)
         rank = command.rank(fitted.recipe.settings.n_components)
         try:
-            fitted = conductor.solve_as_update(fitted, rank, run.resources, command.k is None)
+            fitted = conductor.solve_as_update(run, fitted, rank, command.k is None)
         except UnsolvedError as error:
             if fitted.model:  # The old model is worth more than the new sums.
                 raise BudgetError(error.finding) from None

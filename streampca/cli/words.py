@@ -88,6 +88,8 @@ def _of_update(found: Summary) -> Iterator[str]:
 def _of_run(found: Summary) -> Iterator[str]:
     if found.get("absent_chunks"):
         yield f"{_count(found['absent_chunks'], 'chunk')} had never been written."
+    if again := found.get("rows_read_again"):
+        yield f"Read {_count(again, 'row')} again in float64, since float32 sums were too coarse."
     if found.get("rows_read"):
         seconds, passes = found["seconds"], found["passes"]
         rate = size_text(found["bytes_read"] * passes / seconds)

@@ -20,7 +20,7 @@ from streampca.errors import SettingsError
 from streampca.model.ledger import Ledger, Shard
 from streampca.model.model import check_enough_rows, check_rank
 from streampca.model.recipe import Recipe, disagreement
-from streampca.model.sums import Sums, merge_sums, with_rank
+from streampca.model.sums import Sums, merge_sums
 from streampca.moments.moments import Moments
 from streampca.settings import Rank, Resources, Settings
 from streampca.sources.input import Reading
@@ -145,13 +145,16 @@ def extend(
     return replace(fitted, pending=pending, is_stale=is_stale, is_changed=True, inputs=inputs)
 
 
-def solve_as_update(fitted: Fitted, rank: Rank, resources: Resources, keep_count: bool) -> Fitted:
+def solve_as_update(run: Run, fitted: Fitted, rank: Rank, keep_count: bool) -> Fitted:
     """Solve so that scores keep their meaning: signs, and k if asked, follow the last model."""
     earlier = fitted.model
     if not (earlier or fitted.has_rows_for(rank)):
         return fitted
     wanted = earlier.count if earlier and keep_count else rank
-    model = with_rank(None if fitted.is_stale else earlier, fitted.sums, wanted, resources)
+    fitted = replace(fitted, notes={})
+    model = fitted.solving(None if fitted.is_stale else earlier, wanted, run.resources)
+    run.passes += fitted.notes.pop("passes", 0)
+    run.notes |= fitted.notes
     if earlier and fitted.is_stale:
         model = model.following(earlier)
     is_changed = fitted.is_changed or not earlier or model.count != earlier.count

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from streampca.engine.execute.run import Run
 from streampca.engine.extend.batches import Pending
+from streampca.engine.extend.reread import Reopen, reread
+from streampca.errors import InputError, PrecisionError
 from streampca.model import archive
 from streampca.model.ledger import Ledger
 from streampca.model.model import Model
@@ -30,6 +33,8 @@ class Fitted:
     is_changed: bool = False
     #: The files that it has read, which no output may replace.
     inputs: tuple[Location, ...] = ()
+    #: The rows in memory that it was fitted on, for as long as their owner keeps them.
+    in_memory: Reopen | None = None
     #: Each model file that its rows have come from or gone to, with the stamp that it had then.
     stamps: Mapping[str, str] = field(default_factory=dict)
     #: What the last run has to say.
@@ -77,12 +82,31 @@ class Fitted:
     def solved(self, rank: Rank, resources: Resources) -> Model:
         """The model of all the rows. `rank` counts only if there is none yet."""
         if self.is_stale or self.model is None:
-            self.model, self.is_stale = with_rank(None, self.sums, rank, resources), False
+            self.model, self.is_stale = self.solving(None, rank, resources), False
         return self.model
 
     def with_rank(self, rank: Rank, resources: Resources) -> "Fitted":
-        model = with_rank(None if self.is_stale else self.model, self.sums, rank, resources)
-        return replace(self, model=model, is_stale=False)
+        other = replace(self)
+        model = other.solving(None if self.is_stale else self.model, rank, resources)
+        return replace(other, model=model, is_stale=False)
+
+    def solving(self, model: Model | None, rank: Rank, resources: Resources) -> Model:
+        """As `with_rank` does. Float32 sums that cannot vouch for it are first made again."""
+        try:
+            return with_rank(model, self.sums, rank, resources)
+        except PrecisionError as error:
+            finding, run = str(error), Run(resources)
+        try:
+            self.pending = Pending(reread(run, self.sums(), self.in_memory))
+        except InputError as error:
+            raise PrecisionError(
+                f"{finding}. They cannot be made again in float64, since {error}. Ask for no more "
+                'components than that, or fit again with precision="float64" (--precision float64).'
+            ) from None
+        passes = self.notes.get("passes", 0) + run.passes
+        self.notes = self.notes | {"passes": passes, "rows_read_again": run.rows_read}
+        self.is_changed = True
+        return with_rank(model, self.sums, rank, resources)
 
     def for_curves(self, rank: Rank, resources: Resources) -> Model:
         """The model with the variances past its k, which a solve for a small k does not find."""

@@ -1,6 +1,7 @@
 """From the `X` of an estimator's method to sources."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -74,6 +75,23 @@ def _stacked_batches(X: Any, reading: Reading) -> Source:
             name = span.input.name if span.input.origin else f"Batch {number:,}"
             spans.append(Span(replace(span.input, name=name), span.rows))
     return Source(tuple(spans), reading.habit)
+
+
+def reopener(X: Any, reading: Reading) -> Callable[[], Source | None] | None:
+    """A way to read some rows in memory again, which does not keep them there."""
+    is_list = isinstance(X, list | tuple)
+    try:
+        references = list(map(weakref.ref, X if is_list else [X]))
+    except TypeError:  # Lists of numbers.
+        return None
+
+    def reopen() -> Source | None:
+        found = [reference() for reference in references]
+        if any(one is None for one in found):
+            return None
+        return stacked_source(found if is_list else found[0], reading)
+
+    return reopen
 
 
 def batches_of(X: Any) -> Iterator[tuple[Any, AbstractContextManager[None]]]:

@@ -15,6 +15,7 @@ from streampca.errors import InputError, SettingsError
 from streampca.estimator.inputs import (
     WeightStream,
     batches_of,
+    reopener,
     source_of,
     stacked_source,
     weight_key,
@@ -130,13 +131,15 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
             if is_batches(X) and not isinstance(X, list | tuple):
                 fitted = self._extended(None, run, X, sample_weight)
             else:
-                source = stacked_source(X, replace(self._reading(sample_weight), alone=True))
+                reading = replace(self._reading(sample_weight), alone=True)
+                source = stacked_source(X, reading)
                 planned = conductor.plan(source, settings, run.resources, sample_weight)
                 try:
                     fitted = conductor.fit(run, planned)
                 except UnsolvedError as error:
                     self._keep(Fitted.of(error.sums, inputs=source.locations), run)
                     raise
+                fitted.in_memory = None if source.origins else reopener(X, reading)
             fitted.solved(settings.n_components, run.resources)
         return self._keep(fitted, run)
 
@@ -155,7 +158,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         with self._running(X) as run:
             fitted = self._extended(vars(self).get("_state"), run, X, sample_weight, trust_appends)
             is_same_rank = bool(fitted.model and fitted.model.recipe.settings.n_components == rank)
-            fitted = conductor.solve_as_update(fitted, rank, run.resources, is_same_rank)
+            fitted = conductor.solve_as_update(run, fitted, rank, is_same_rank)
         return self._keep(fitted, run)
 
     def _extended(

@@ -19,6 +19,7 @@ from streampca.model.recipe import Recipe
 from streampca.model.sums import Sums
 from streampca.moments.blas import strips
 from streampca.moments.moments import Gaps, Moments
+from streampca.moments.rounding import from_format_1
 from streampca.settings import Settings
 from streampca.sources.formats import HDF5, format_of
 from streampca.sources.input import Habit
@@ -115,7 +116,11 @@ def _read_model(file: h5py.File, recipe: Recipe) -> Model | None:
 
 
 def _read_all_sums(file: h5py.File, recipe: Recipe) -> Sums:
-    return Sums(recipe, Ledger.from_json(_get_json(file, "ledger")), _read_sums(file["sums"]))
+    moments = _read_sums(file["sums"])
+    if file.attrs["format_version"] == 1:
+        rounding, bias = from_format_1(moments.rounding, moments.squares)
+        moments = replace(moments, rounding=rounding, bias=bias)
+    return Sums(recipe, Ledger.from_json(_get_json(file, "ledger")), moments)
 
 
 def load_ledger(location: Location) -> Ledger:
@@ -252,7 +257,7 @@ def _read_recipe(file: h5py.File) -> Recipe:
 
 def _write_sums(group: h5py.Group, moments: Moments) -> None:
     _put_json(group, "counts", {name: getattr(moments, name) for name in _SUM_COUNTS})
-    for name in _SUM_ARRAYS:
+    for name in (*_SUM_ARRAYS, "bias"):
         _put(group, name, getattr(moments, name))
     if moments.is_diagonal:
         _put(group, "squares", moments.scatter)
@@ -271,6 +276,7 @@ def _write_sums(group: h5py.Group, moments: Moments) -> None:
 
 def _read_sums(group: h5py.Group) -> Moments:
     arrays: dict[str, Any] = {name: _get(group, name) for name in _SUM_ARRAYS}
+    arrays["bias"] = _get(group, "bias") if "bias" in group else np.zeros_like(arrays["rounding"])
     if "squares" in group:
         return Moments(scatter=_get(group, "squares"), **arrays, **_get_json(group, "counts"))
     size, digest, dataset = len(arrays["origin"]), xxhash.xxh3_64(), _stored(group, "scatter")

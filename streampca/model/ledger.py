@@ -67,8 +67,12 @@ class Entry:
     counted: int
 
     @property
+    def held(self) -> int:
+        return sum(segment.stop - segment.start for segment in self.segments)
+
+    @property
     def is_whole(self) -> bool:
-        return sum(segment.stop - segment.start for segment in self.segments) == self.rows
+        return self.held == self.rows
 
     def __str__(self) -> str:
         return f"{self.name}:{self.key}" if self.key else self.name

@@ -11,8 +11,8 @@ from streampca.arrays import Array, Block, as_slice, is_sparse, split_range
 from streampca.errors import ModelError
 from streampca.model.model import Model
 from streampca.moments.centring import Centred, Centring
-from streampca.moments.float32 import ROUNDOFF
 from streampca.moments.preprocess import INVERSES
+from streampca.moments.rounding import ROUNDOFF
 from streampca.moments.rows import Workspace, squared_norms, subtract, times
 from streampca.solvers.rank import NUMERICAL_RANK
 

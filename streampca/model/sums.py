@@ -12,9 +12,9 @@ from streampca.model.ledger import Ledger, combine
 from streampca.model.model import Model, assemble, problem_of
 from streampca.model.recipe import Recipe
 from streampca.moments.blas import blas_threads
-from streampca.moments.float32 import rounding_error
 from streampca.moments.missing import BadValue
 from streampca.moments.moments import Gaps, Moments, merge
+from streampca.moments.rounding import column_errors, rounding_error
 from streampca.settings import Rank, Resources
 from streampca.solvers.direct import all_values, whole_bytes
 from streampca.solvers.eigen import leading, solve_threads
@@ -96,14 +96,12 @@ def solve(sums: Sums, resources: Resources) -> Model:
         raise unsolved from None
     if moments.rounding.any():
         values, scaled = eigen.values[: len(eigen.vectors)], recipe.settings.scale
-        errors = rounding_error(
-            values, eigen.vectors, moments.rounding, moments.squares, factors, scaled
-        )
+        by_column = column_errors(moments.rounding, moments.bias)
+        errors = rounding_error(values, eigen.vectors, by_column, moments.squares, factors, scaled)
         if (doubtful := ~(errors <= tolerance(values, recipe.settings.whiten))).any():
             raise PrecisionError(
                 f"The sums were made with float32 products, which vouch for only the first "
-                f"{doubtful.argmax()} components. Ask for no more than that, or fit again with "
-                'precision="float64" (--precision float64).'
+                f"{doubtful.argmax()} components"
             )
     return assemble(recipe, moments, eigen, "covariance")
 
@@ -192,6 +190,7 @@ def _reordered(moments: Moments, order: Array) -> Moments:
         origin=moments.origin[inside],
         offset=moments.offset[inside],
         rounding=moments.rounding[inside],
+        bias=moments.bias[inside],
         scatter=scatter,
         gaps=moments.gaps and Gaps(moments.gaps.pairs[both], moments.gaps.cross[both]),
     )

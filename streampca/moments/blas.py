@@ -3,17 +3,18 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
 from streampca.arrays import Array, as_slice, split_range
+from streampca.moments.threads import dealt, side_by_side
 
 _STRIP = 256
-# On two threads, OpenBLAS's `syrk` overruns its buffer and crashes at about twice this size.
-_WIDEST_SYRK = 8192
+# A wider product is made in bands of this many rows, which threads can share and not change a bit.
+_WIDEST_SYRK = 1024
 
 
 @cache
@@ -31,7 +32,13 @@ def _routine(name: str) -> Any:
 
 
 def syrk(
-    rows: Array, out: Array, *, factor: float = 1, keep: float = 1, outer: bool = False
+    rows: Array,
+    out: Array,
+    *,
+    factor: float = 1,
+    keep: float = 1,
+    outer: bool = False,
+    threads: int = 1,
 ) -> None:
     """Set the lower triangle of `out` to `keep·out + factor·rowsᵀ·rows` (`outer`: `rows·rowsᵀ`).
 
@@ -46,7 +53,8 @@ def syrk(
     k, stride, out_stride = map(_integer, (depth, max(1, rows.shape[1]), size))
     # Fortran sees each array transposed: its upper triangle is our lower one.
     forms = (b"T", b"N") if outer else (b"N", b"T")
-    for band in map(as_slice, split_range(range(size), _WIDEST_SYRK)):
+
+    def add_band(band: slice) -> None:
         n, own = _integer(band.stop - band.start), (rows[band] if outer else rows[:, band])
         operand, corner = (own.ctypes.data, stride), (out[band, band].ctypes.data, out_stride)
         _routine(f"{kind}syrk")(b"U", forms[0], n, k, alpha, *operand, beta, *corner)
@@ -54,6 +62,22 @@ def syrk(
             earlier, left = (rows.ctypes.data, stride), (out[band].ctypes.data, out_stride)
             sizes = _integer(band.start), n, k
             _routine(f"{kind}gemm")(*forms, *sizes, alpha, *earlier, *operand, beta, *left)
+
+    def add_bands(numbers: list[int]) -> None:
+        for number in numbers:
+            add_band(bands[number])
+
+    bands = list(map(as_slice, split_range(range(size), _WIDEST_SYRK)))
+    hands = dealt(len(bands), max(1, min(threads, len(bands))))
+    side_by_side([partial(add_bands, hand) for hand in hands])
+
+
+def add_squares(scatter: Array, rows: Array, factor: float = 1, threads: int = 1) -> None:
+    """Add `factor·rowsᵀ·rows` to a scatter matrix, or to a diagonal."""
+    if scatter.ndim == 2:
+        syrk(rows, scatter, factor=factor, threads=threads)
+    else:
+        scatter += factor * np.einsum("ij,ij->j", rows, rows)
 
 
 def _integer(value: int) -> Any:
@@ -65,9 +89,10 @@ def strips(size: int) -> Iterator[slice]:
 
 
 def add_lower(total: Array, part: Array) -> None:
-    """Add a lower triangle, and little of the rest."""
+    """Add a lower triangle, and little of the rest; or a diagonal."""
     for rows in strips(len(total)):
-        total[rows, : rows.stop] += part[rows, : rows.stop]
+        place = (rows, slice(rows.stop))[: total.ndim]
+        total[place] += part[place]
 
 
 def mirror(matrix: Array) -> Array:

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, as_slice, split_range
-from streampca.moments.accumulator import typical_row
 from streampca.moments.blas import add_lower, syrk
 from streampca.moments.missing import absent_values
-from streampca.moments.moments import Moments
+from streampca.moments.moments import PER_COLUMN, Moments
 from streampca.moments.rows import Workspace, subtract
+from streampca.moments.stretch import typical_row
 
 _NO_GAP = np.iinfo(np.int64).max
 _STRIP_VALUES = 2**19
@@ -67,7 +67,11 @@ class Standardiser:
         # The origin is a row of the data, and a model must hold none.
         mean = origin + offset
         origin, offset = mean, (origin - mean) + offset
-        return values, Moments(seen, 0, 0.0, origin, offset, squares, np.zeros(len(origin))), absent
+        return (
+            values,
+            Moments(seen, 0, 0.0, origin, offset, squares, *np.zeros((2, len(origin)))),
+            absent,
+        )
 
     def centre(self, block: Array, moments: Moments, work: Workspace) -> Array:
         """The same centred block, from statistics that are known."""
@@ -172,7 +176,7 @@ def images(
     return found, products
 
 
-_PER_COLUMN = ("origin", "offset", "scatter", "rounding")
+_PER_COLUMN = (*PER_COLUMN, "scatter")
 
 
 def of_columns(moments: Moments, columns: slice) -> Moments:

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.moments.blas import mirror, strips, syrk
+from streampca.moments.blas import add_lower, add_squares, mirror, strips
 from streampca.moments.missing import BadValue
+
+#: The arrays of `Moments` that have one value for each column.
+PER_COLUMN = ("origin", "offset", "rounding", "bias")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +37,10 @@ class Moments:
     offset: Array
     #: Σ weight·(x − mean)ᵀ(x − mean), true in its lower triangle; or only its diagonal.
     scatter: Array
-    #: Σ over float32 products of their squared diagonals, from which their error is estimated.
+    #: For each column, what float32 products may have done to its squares: the variance of their
+    #: random errors, and their bias. `rounding.py` has the units.
     rounding: Array
+    bias: Array
     gaps: Gaps | None = None
     empty_rows: int = 0
     incomplete_rows: int = 0
@@ -47,8 +52,10 @@ class Moments:
     @classmethod
     def empty(cls, seen: Array, diagonal: bool) -> "Moments":
         width = int(seen.sum())
-        origin, offset, rounding = np.zeros((3, width))
-        return cls(seen, 0, 0.0, origin, offset, np.zeros((width,) * (2 - diagonal)), rounding)
+        origin, offset, rounding, bias = np.zeros((4, width))
+        return cls(
+            seen, 0, 0.0, origin, offset, np.zeros((width,) * (2 - diagonal)), rounding, bias
+        )
 
     @property
     def is_diagonal(self) -> bool:
@@ -75,12 +82,15 @@ def merge(first: Moments, second: Moments, missing: str, *, consume: bool = Fals
         kept = second.scatter.copy() if consume else second.scatter
         return replace(second, scatter=kept, **counts)
     if first.gaps or second.gaps or not np.array_equal(first.seen, second.seen):
-        merged = _merge_with_gaps(_widened(first, seen), _widened(second, seen))
+        (first, first_gaps), (second, second_gaps) = _widened(first, seen), _widened(second, seen)
+        merged = _merge_with_gaps((first, first_gaps), (second, second_gaps))
     else:
         merged = _merge_complete(first, second, consume)
     first_rows = first.first_row, second.first_row
     return replace(
         merged,
+        rounding=first.rounding + second.rounding,
+        bias=first.bias + second.bias,
         rows=first.rows + second.rows,
         weight=first.weight + second.weight,
         first_row=None if None in first_rows else min(first_rows),  # type: ignore[type-var]
@@ -106,10 +116,10 @@ def _merge_complete(first: Moments, second: Moments, consume: bool) -> Moments:
     origin, offset, distances = pooled_mean(
         np.array([first.origin, second.origin]), np.array([first.offset, second.offset]), weights
     )
-    scatter = np.add(first.scatter, second.scatter, out=first.scatter if consume else None)
+    scatter = first.scatter if consume else first.scatter.copy()
+    add_lower(scatter, second.scatter)
     add_squares(scatter, distances * np.sqrt(weights))
-    rounding = first.rounding + second.rounding
-    return replace(first, origin=origin, offset=offset, scatter=scatter, rounding=rounding)
+    return replace(first, origin=origin, offset=offset, scatter=scatter)
 
 
 def pooled_mean(origins: Array, offsets: Array, weights: Array) -> tuple[Array, Array, Array]:
@@ -124,14 +134,6 @@ def pooled_mean(origins: Array, offsets: Array, weights: Array) -> tuple[Array, 
     centre = anchor + ((means - anchor) * weights).sum(0) / weights.sum(0)
     origin = base + centre
     return origin, (base - origin) + centre, means - centre
-
-
-def add_squares(scatter: Array, rows: Array, factor: float = 1) -> None:
-    """Add `factor·rowsᵀ·rows` to a scatter matrix, or to a diagonal."""
-    if scatter.ndim == 2:
-        syrk(rows, scatter, factor=factor)
-    else:
-        scatter += factor * np.einsum("ij,ij->j", rows, rows)
 
 
 def _diagonal(matrix: Array) -> Array:
@@ -151,9 +153,7 @@ def _widened(moments: Moments, seen: Array) -> tuple[Moments, Gaps]:
 
     shape = moments.scatter.shape
     gaps = moments.gaps or Gaps(np.broadcast_to(moments.weight, shape), np.broadcast_to(0.0, shape))
-    arrays = {
-        name: widen(getattr(moments, name)) for name in ("origin", "offset", "scatter", "rounding")
-    }
+    arrays = {name: widen(getattr(moments, name)) for name in (*PER_COLUMN, "scatter")}
     return replace(moments, seen=seen, **arrays), Gaps(widen(gaps.pairs), widen(gaps.cross))  # type: ignore[arg-type]
 
 
@@ -168,10 +168,7 @@ def _merge_with_gaps(*sides: tuple[Moments, Gaps]) -> Moments:
     for (_, gaps), distance in zip(sides, distances, strict=True):
         _move(gaps, distance, scatter, cross)
     gaps = Gaps(first_gaps.pairs + second_gaps.pairs, cross)
-    rounding = first.rounding + second.rounding
-    return replace(
-        first, origin=origin, offset=offset, scatter=scatter, rounding=rounding, gaps=gaps
-    )
+    return replace(first, origin=origin, offset=offset, scatter=scatter, gaps=gaps)
 
 
 def _move(gaps: Gaps, distance: Array, scatter: Array, cross: Array) -> None:

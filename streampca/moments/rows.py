@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from streampca.arrays import Array, aligned_empty, ceil_div
+from streampca.arrays import Array, aligned_empty
 
 # NumPy's inner loop runs along a row, so short rows are joined until they are about this long.
 _LONG_ROW = 2048
@@ -25,18 +25,17 @@ class Workspace:
         return self._buffer[:size].reshape(shape)
 
 
-def _joined(block: Array, period: int = 1) -> tuple[Array, Array, int]:
+def _joined(block: Array) -> tuple[Array, Array, int]:
     """The leading rows joined into long ones, the rows left over, and how many make one."""
     count, width = block.shape
     # A multiple of 16 keeps the long rows on cache lines.
     many = 1 if width >= _LONG_ROW or count < 64 else 16 * max(1, _LONG_ROW // (16 * width))
-    many = ceil_div(many, period) * period
     whole = count - count % many
     return block[:whole].reshape(-1, many * width), block[whole:], many
 
 
 def subtract(block: Array, shift: Array, out: Array) -> Array:
-    """`block − shift`, rounded once to the type of `out`. Several shifts take turns by row."""
+    """`block − shift`, rounded once to the type of `out`."""
     if not block.size:
         return out
     if block.dtype.itemsize >= 8 and block.dtype != np.float64:
@@ -44,9 +43,8 @@ def subtract(block: Array, shift: Array, out: Array) -> Array:
     if block.dtype != out.dtype or not block.flags.c_contiguous:
         out[...] = block
         block = out
-    period = len(shift) if shift.ndim == 2 else 1
-    (long, rest, many), (long_out, rest_out, _) = _joined(block, period), _joined(out, period)
-    shifts = shift.reshape(1, -1).repeat(many // period, 0).reshape(many, -1)
+    (long, rest, many), (long_out, rest_out, _) = _joined(block), _joined(out)
+    shifts = shift.reshape(1, -1).repeat(many, 0)
     np.subtract(long, shifts.ravel(), out=long_out)
     if len(rest):
         np.subtract(rest, shifts[: len(rest)], out=rest_out)
@@ -64,12 +62,12 @@ def _subtract_wide(block: Array, shift: Array, out: Array) -> Array:
     return out
 
 
-def column_sums(block: Array, period: int = 1) -> Array:
-    """The float64 sums of every `period`th row, from each start: a product with ones is fastest."""
-    long, rest, many = _joined(block, period)
+def column_sums(block: Array) -> Array:
+    """In float64. A product with ones is the fastest way."""
+    long, rest, many = _joined(block)
     sums = (_ones(len(long), block.dtype) @ long).reshape(many, -1).astype(np.float64, copy=False)
     sums[: len(rest)] += rest
-    return sums if many == period else sums.reshape(-1, period, block.shape[1]).sum(0)
+    return sums.sum(0)
 
 
 def times(block: Array, narrow: Array, out: Array | None = None) -> Array:

@@ -1,11 +1,11 @@
 """Summarising rows as they come: with weights, gaps and masks, and in blocks of any size."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from streampca.arrays import MIB, Array, Block, as_slice, is_sparse, split_range
-from streampca.moments.accumulator import Accumulator
+from streampca.moments.accumulator import Accumulator, Method
 from streampca.moments.buffer import RowBuffer, Rows
 from streampca.moments.missing import BadValue, absent_values, left_out_of_block
 from streampca.moments.moments import Moments, merge, summarise_with_gaps
@@ -18,20 +18,8 @@ _SHORT_RUN = 1 / 4
 _FIRST_ROWS = 16
 
 
-@dataclass(frozen=True)
-class Method:
-    """How rows are summarised."""
-
-    missing: str
-    #: Keep only the diagonal of the scatter.
-    diagonal: bool = False
-    #: Allow the float32 products that are exact, and those that round.
-    exact_bytes: bool = False
-    rounded: bool = False
-
-
 class Summariser:
-    """Clean blocks go straight to the accumulator. Only one that it declines is looked into."""
+    """Clean blocks go straight to the accumulator. Only rows that it declines are looked into."""
 
     def __init__(
         self,
@@ -40,9 +28,11 @@ class Summariser:
         block_rows: int,
         seed: int = 0,
         start: Moments | None = None,
+        threads: int = 1,
     ) -> None:
         """`start`, if given, is added to in place."""
         self._method, self._block_rows, self._seed = method, block_rows, seed
+        self._threads = threads
         self._total = Moments.empty(np.zeros(width, bool), method.diagonal)
         self._accumulator: Accumulator | None = None
         self._buffer = RowBuffer()
@@ -72,8 +62,7 @@ class Summariser:
         self._buffer = RowBuffer()
 
     def _begin(self, start: Moments) -> Accumulator:
-        seed, exact_bytes = self._seed if self._method.rounded else None, self._method.exact_bytes
-        self._accumulator = Accumulator(start, dither_seed=seed, exact_bytes=exact_bytes)
+        self._accumulator = Accumulator(start, self._method, self._seed, self._threads)
         return self._accumulator
 
     def _end(self) -> None:
@@ -96,28 +85,26 @@ class Summariser:
         if weights is not None and not weights.all():
             kept = np.flatnonzero(weights)
             block, weights, numbers = block[kept], weights[kept], rows.first + kept
-        if not len(numbers) or self._add_as_before(block, weights, int(numbers[0])):
-            return
-        length = max(1, _DENSE_VALUES // block.shape[1]) if is_sparse(block) else len(numbers)
-        for run in map(as_slice, split_range(range(len(numbers)), length)):
-            dense = block[run].toarray() if is_sparse(block) else block
+        done = self._add_as_before(block, weights, int(numbers[0])) if len(numbers) else 0
+        length = max(1, _DENSE_VALUES // block.shape[1]) if is_sparse(block) else len(rows)
+        for run in map(as_slice, split_range(range(done, len(numbers)), length)):
+            dense = block[run].toarray() if is_sparse(block) else block[run]
             self._screen(dense, None if weights is None else weights[run], np.array(numbers[run]))
 
-    def _add_as_before(self, block: Block, weights: Array | None, first_row: int) -> bool:
-        """Add a block if it has values in just the columns that the last one had."""
+    def _add_as_before(self, block: Block, weights: Array | None, first_row: int) -> int:
+        """Add rows while they have values in just the columns that the last ones had."""
         is_first = self._accumulator is None
         if is_first and not is_sparse(block) and np.isnan(block[:_FIRST_ROWS]).any():
-            return False
+            return 0
         accumulator = self._accumulator or self._accumulator_over(np.ones(block.shape[1], bool))
-        if not accumulator.seen.all():
+        if len(accumulator.seen) > accumulator.width:
             if is_sparse(block) or not (np.isnan(block) != accumulator.seen).all():
-                return False
+                return 0
             block = block.compress(accumulator.seen, 1)
-        if block.shape[1] and accumulator.add(block, weights, first_row):
-            return True
-        if is_first:  # That every column has values was only a guess.
+        done = accumulator.add(block, weights, first_row) if block.shape[1] else 0
+        if is_first and not done:  # That every column has values was only a guess.
             self._accumulator = None
-        return False
+        return done
 
     def _screen(self, block: Array, weights: Array | None, numbers: Array) -> None:
         missing, absent = self._method.missing, absent_values(block, numbers)
@@ -140,5 +127,7 @@ class Summariser:
         if missing == "mean" and (absent & seen)[counted].any():
             with_gaps = summarise_with_gaps(block, weights, self._method.diagonal)
             self._fold(replace(with_gaps, first_row=first_row))
-        elif not self._accumulator_over(seen).add(block.compress(seen, 1), weights, first_row):
+            return
+        block = block if seen.all() else block.compress(seen, 1)
+        if self._accumulator_over(seen).add(block, weights, first_row) < len(block):
             raise BadValue("overflow", first_row, None)

@@ -15,9 +15,10 @@ from sklearn.decomposition import PCA
 from support import B, assert_exact, write_h5
 
 from streampca import InputError, StreamingPCA, StreamPCAError, open_source
+from streampca.moments.accumulator import Method
 from streampca.moments.buffer import Rows
 from streampca.moments.moments import merge
-from streampca.moments.summariser import Method, Summariser
+from streampca.moments.summariser import Summariser
 
 VARIANCES = np.array([72, 32, 8]) / 7
 nan = np.nan

@@ -31,8 +31,8 @@ TINY_BYTES = MIB
 
 
 @contextmanager
-def runner_for(resources: Resources, source: Source, slots: int, blas: int) -> Iterator[Runner]:
-    with blas_threads(blas):
+def runner_for(resources: Resources, source: Source, slots: int) -> Iterator[Runner]:
+    with blas_threads(1):
         if uses_cluster(resources):
             with _connected(resources.scheduler) as client:
                 yield _Cluster(slots, client)

@@ -56,14 +56,12 @@ class Pass:
 
     @classmethod
     @contextmanager
-    def over(
-        cls, run: Run, title: str, feed: Feed, slots: int, reads: int = 1, blas: int = 1
-    ) -> Iterator["Pass"]:
+    def over(cls, run: Run, title: str, feed: Feed, slots: int, reads: int = 1) -> Iterator["Pass"]:
         """`slots` tasks fit a process at once. The summary counts this pass as `reads` passes."""
         source = feed.source
         run.progress.begin(title, source.shape[0], source.row_bytes)
         try:
-            with feed.explaining(), runner_for(run.resources, source, slots, blas) as runner:
+            with feed.explaining(), runner_for(run.resources, source, slots) as runner:
                 yield (one_pass := cls(run, runner))
         except InputError:
             check_unchanged(source)  # If an input has changed, that is the cause.

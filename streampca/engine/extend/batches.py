@@ -10,13 +10,15 @@ import numpy as np
 
 from streampca.arrays import MIB, is_sparse
 from streampca.engine.execute.feed import Feed
+from streampca.engine.fit import costs
 from streampca.model.sums import Sums
+from streampca.moments.accumulator import Method
 from streampca.moments.blas import blas_threads
 from streampca.moments.buffer import RowBuffer, Rows
+from streampca.moments.kernel.shape import vector_bytes
 from streampca.moments.missing import absent_values, left_out_of_block
 from streampca.moments.moments import merge
-from streampca.moments.summariser import Method, Summariser
-from streampca.solvers.eigen import REPEATABLE_SIZE, solve_threads
+from streampca.moments.summariser import Summariser
 
 _BLOCK_ROWS = 2048
 # A larger batch is worth a pass on all the cores, unless it has too few rows to fill a block.
@@ -40,8 +42,11 @@ class Pending:
         if not self.buffer.rows:
             return self.sums
         recipe = self.sums.recipe
-        summariser = Summariser(recipe.width, Method(recipe.settings.missing), block_rows=1)
-        with blas_threads(solve_threads(min(recipe.width, REPEATABLE_SIZE), 1)):
+        # The kernel's start is won back only by a long stream.
+        is_long = self.sums.moments.rows * recipe.width >= costs.LEAST_COMPILED_VALUES / 4
+        method = Method(recipe.settings.missing, compiled=is_long and vector_bytes() > 0)
+        summariser = Summariser(recipe.width, method, block_rows=1)
+        with blas_threads(1):
             summariser.add(self.buffer.joined())
             more = summariser.result()
             moments = merge(more, self.sums.moments, recipe.settings.missing, consume=True)

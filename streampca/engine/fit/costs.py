@@ -25,8 +25,16 @@ COVARIANCE_FACTOR, COVARIANCE_GRACE_SECONDS = 2, 0.5
 #: Below this many values, float32 products save too little to be worth a look.
 LEAST_FLOAT32_VALUES = 8 * MIB
 
+#: The kernel takes a tenth of a second to start. It wins that back on this many values, or this
+#: many operations, if the job is run a few times or has a few updates to come.
+LEAST_COMPILED_VALUES, LEAST_COMPILED_OPERATIONS = 8 * MIB, 4e9
+
 # ---- Memory.
 
+#: What LLVM takes up once it is loaded.
+COMPILER_BYTES = 70e6
+#: The running tasks' own sums take this much in all, unless that leaves fewer than these.
+ALL_SUMS, FEW_SUMS = 512 * MIB, 8
 #: What each solver holds for each of the input's columns: labels, means, scales and selections.
 COLUMN_BYTES = {"covariance": 100, "gram": 120, "iterative": 200}
 #: The copies of a block that are made on its way: always; to preprocess it; to select its
@@ -41,18 +49,35 @@ MOST_SLOTS = 2**16
 
 #: With `missing="mean"` the sums are three matrices, and merging them takes three copies.
 GAP_MATRICES = 3
-#: A block must be this tall to pay for touching the n × n sums. Taller ones stay in cache.
-TALL_BLOCK_ROWS, CACHED_BLOCK_BYTES, MOST_BLOCK_ROWS = 2048, 8 * MIB, 2**16
+#: A block for the kernel has this many bytes: it stays in cache, and outlasts Python's part in it.
+KERNEL_BLOCK_BYTES = 2 * MIB
+#: BLAS needs a block this tall to pay for touching the n × n sums, or these bytes if that is more.
+TALL_BLOCK_ROWS, BLAS_BLOCK_BYTES = 2048, 8 * MIB
 #: The same height for sparse rows, and the least height where the budget is tight.
 TALL_SPARSE_ROWS, SHORT_BLOCK_ROWS = 1024, 64
+#: A block takes at most this share of the room, and these bytes.
+BLOCK_SHARE, MOST_BLOCK_BYTES = 1 / 8, 256 * MIB
+#: Reading may take this share of the room that is left, so that some sums can wait beside it.
+READING_SHARE = 0.8
 #: A task pays once for sums of its own, so it takes this many rows for each column,
 ROWS_PER_COLUMN = 64
 #: up to these many, of dense and of sparse rows.
 ENOUGH_DENSE_ROWS, ENOUGH_SPARSE_ROWS = 2**14, 2**17
 #: Past this width, scattered additions to the sums miss the cache, and take so many times as long.
 CACHED_SPARSE_WIDTH, UNCACHED_SLOWDOWN = 4096, 4
-#: Each of the two tasks that look at the first rows, in float64, takes about this many.
-LOOK_ROWS = 512
+#: Sums this small may wait for their turn, so that no core does.
+SMALL_SUMS = 8 * MIB
+#: Up to this width, float64 products keep up with the reading, and float32 has nothing to offer.
+NARROW_WIDTH = 16
+
+# ---- The look at the first rows.
+
+#: It takes about so many rows from the start of each of so many tasks.
+LOOK_ROWS, LOOK_TASKS = 1024, 2
+#: It finds this many components of a share, and these spare ones, in so many steps.
+LOOK_COUNT, LOOK_SPARE, LOOK_STEPS = 24, 8, 2
+#: What it allows for the dither and for runs of uneven squares; and for the bias, over the squares.
+UNEVEN_RUNS, USUAL_BIAS = 1.2, 0.25
 
 # ---- The Gram solver.
 

@@ -9,8 +9,8 @@ from streampca.arrays import ceil_div
 from streampca.engine.execute.cuts import Cuts, streaming_rows
 from streampca.engine.fit import costs
 from streampca.engine.fit.plan import Demand, Plan, solve_seconds
+from streampca.moments.accumulator import Method
 from streampca.moments.preprocess import sees_whole_rows
-from streampca.moments.summariser import Method
 from streampca.solvers.eigen import solve_bytes
 from streampca.solvers.krylov import block_for
 

@@ -19,10 +19,10 @@ from streampca.engine.fit.planned import PlannedFit
 from streampca.errors import BudgetError, ConvergenceError, size_text
 from streampca.model.model import Model, assemble, problem_of
 from streampca.model.sums import Sums
+from streampca.moments.accumulator import Method
 from streampca.moments.blas import blas_threads
 from streampca.moments.centring import Centring
 from streampca.moments.rows import Workspace
-from streampca.moments.summariser import Method
 from streampca.solvers import krylov
 from streampca.solvers.eigen import solve_threads
 from streampca.solvers.rank import Wanted

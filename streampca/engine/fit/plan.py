@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from streampca.engine.execute.cluster import threads_for
+from streampca.arrays import ceil_div
+from streampca.engine.execute.cluster import threads_for, uses_cluster
 from streampca.engine.execute.cuts import Cuts
 from streampca.engine.execute.feed import Feed
 from streampca.engine.fit import costs
-from streampca.moments.accumulator import DENSE_FILL
-from streampca.moments.summariser import Method
+from streampca.moments.accumulator import DENSE_FILL, Method
+from streampca.moments.kernel.shape import vector_bytes
+from streampca.moments.product import COLUMNS_PER_THREAD
 from streampca.settings import Resources, Settings
 from streampca.solvers.krylov import block_for
 from streampca.sources.source import Source
@@ -30,6 +32,9 @@ class Plan:
     seconds: float
     budget: int = 0
     reason: str = ""
+    #: The threads that share each task's products, and all those that are kept busy.
+    threads: int = 1
+    busy: int = 1
     #: Covariance: one sum that is added to in place, where there is no room for each task's own.
     in_place: bool = False
     #: Gram: the tasks of a pass, and the columns that are held at once (0: tasks read their own).
@@ -54,6 +59,7 @@ class Plan:
             "reason": self.reason,
             "passes": self.passes,
             "tasks": self.column_tasks or self.cuts.number(),
+            "busy_workers": self.busy,
             "predicted_memory": int(self.memory),
             "memory_budget": self.budget,
         }
@@ -105,8 +111,27 @@ class Demand:
         is_asked = settings.precision == "auto" and isinstance(settings.n_components, int | float)
         is_plain = self.is_dense and not (self.extensible or self.feed.weights or self.feed.steps)
         is_large = source.shape[0] * self.feed.width >= costs.LEAST_FLOAT32_VALUES
-        is_narrow = np.can_cast(source.dtype, np.float32)
+        is_narrow = np.can_cast(source.dtype, np.float32) and source.dtype.itemsize > 1
         return is_asked and is_plain and is_large and is_narrow and source.is_rereadable
+
+    def is_worth_compiling(self, size: int, room: float) -> bool:
+        """Whether the kernel would win back its start, for a scatter of some size."""
+        values = self.source.shape[0] * self.feed.width
+        is_large = values >= costs.LEAST_COMPILED_VALUES
+        is_large |= values * size >= costs.LEAST_COMPILED_OPERATIONS
+        return is_large and self.is_dense and room >= costs.COMPILER_BYTES and vector_bytes() > 0
+
+    def sharing(self, slots: int, task_count: int, size: int) -> tuple[int, int, int]:
+        """For tasks that each hold sums of some size: their slots, how many run, and their threads.
+
+        Large sums are few, however many cores there are, and the other cores share their products.
+        """
+        slots = min(slots, max(costs.FEW_SUMS, costs.ALL_SUMS // (8 * size**2)))
+        running = self.busy(slots, task_count)
+        threads = ceil_div(self.resources.threads, running)
+        if uses_cluster(self.resources) and slots > 1:
+            threads = 1
+        return slots, running, max(1, min(threads, size // COLUMNS_PER_THREAD))
 
     def room(self, solver: str) -> tuple[float, float]:
         """The bytes that are held all through, and those that the budget leaves beside them."""
@@ -122,9 +147,7 @@ class Demand:
             + costs.SELECTING_COPIES * (self.feed.columns is not None)
             + costs.FILLING_COPIES * (self.settings.missing == "mean")
         )
-        # A job in float32 has a shorter block in float64 too.
-        dense_row = self.feed.width * (6 if self.may_round else 8)
-        row = dense_row if self.is_dense else self.source.row_bytes
+        row = 8 * self.feed.width if self.is_dense else self.source.row_bytes
         size = min(rows, self.source.shape[0]) * row * copies
         return size + min(2 * size, costs.PAGE_SLACK)
 

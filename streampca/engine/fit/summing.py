@@ -1,21 +1,19 @@
 """The pass that sums the rows, and hashes them for the ledger as they go by."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from streampca.arrays import MIB, as_slice, split_range
+from streampca.arrays import as_slice, split_range
 from streampca.engine.execute.checkpoint import storable
-from streampca.engine.execute.feed import Feed, Piece
+from streampca.engine.execute.feed import Piece
 from streampca.engine.execute.passes import Pass, Task
+from streampca.engine.fit import costs
 from streampca.engine.fit.planned import PlannedFit
 from streampca.model.ledger import Digest, Segment
+from streampca.moments.accumulator import Method
 from streampca.moments.buffer import Rows
 from streampca.moments.moments import Gaps, Moments, merge
-from streampca.moments.summariser import Method, Summariser
-
-# Sums this small may wait for their turn, so that no core does.
-_SMALL_SUMS = 8 * MIB
+from streampca.moments.summariser import Summariser
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,19 +33,16 @@ storable(Summed, Moments, Gaps)
 
 
 def sum_rows(
-    one_pass: Pass, name: str, fit: PlannedFit, waves: Iterable[list[range]], start: Summed | None
+    one_pass: Pass, fit: PlannedFit, pieces: Callable[[range], list[Piece]], start: Summed | None
 ) -> Summed:
-    """Add some rows to `start`, which a plan in place writes over."""
-    summing, feed = _Summing.of(fit), fit.feed
-    if fit.plan.in_place:
-        return one_pass.fold_in_place(name, _tasks(summing.load, feed, waves), summing.add, start)
-    is_small = summing.method.diagonal or 8 * feed.width**2 <= _SMALL_SUMS
-    tasks = _tasks(summing.summarise, feed, waves)
-    return one_pass.fold(name, tasks, summing.merge, start, ahead=is_small)
-
-
-def _tasks(work: Any, feed: Feed, waves: Iterable[list[range]]) -> Iterator[list[Task]]:
-    return ([Task(work, feed.pieces, rows) for rows in wave] for wave in waves)
+    """Add the feed's rows to `start`, which a plan in place writes over."""
+    plan, summing = fit.plan, _Summing.of(fit)
+    work = summing.load if plan.in_place else summing.summarise
+    waves = ([Task(work, pieces, rows) for rows in wave] for wave in plan.cuts.waves())
+    if plan.in_place:
+        return one_pass.fold_in_place("sums", waves, summing.add, start)
+    is_small = plan.method.diagonal or 8 * fit.feed.width**2 <= costs.SMALL_SUMS
+    return one_pass.fold("sums", waves, summing.merge, start, ahead=is_small)
 
 
 _Hashes = list[tuple[int, int, str, str]]
@@ -61,6 +56,7 @@ class _Summing:
     width: int
     method: Method
     block_rows: int
+    threads: int
     is_hashed: bool
     #: Weights that lie in the file are a part of its content.
     are_weights_hashed: bool
@@ -68,10 +64,10 @@ class _Summing:
     @classmethod
     def of(cls, fit: PlannedFit) -> "_Summing":
         hashed = bool(fit.feed.source.origins), fit.recipe.weight_key is not None
-        return cls(fit.feed.width, fit.plan.method, fit.plan.block_rows, *hashed)
+        return cls(fit.feed.width, fit.plan.method, fit.plan.block_rows, fit.plan.threads, *hashed)
 
     def summarise(self, pieces: list[Piece]) -> Summed:
-        summariser = Summariser(self.width, self.method, self.block_rows, pieces[0].first)
+        summariser = self._summariser(pieces[0].first, None)
         hashes: _Hashes = []
         for piece in pieces:
             # A hash covers every column, used or not.
@@ -96,13 +92,16 @@ class _Summing:
     def add(self, total: Summed | None, loaded: Iterator[tuple[range, _Loaded]]) -> Summed:
         hashes, summariser = list(total.hashes if total else ()), None
         for task_rows, (blocks, more_hashes) in loaded:
-            shape = self.width, self.method, self.block_rows, task_rows.start
-            summariser = summariser or Summariser(*shape, total.moments if total else None)
+            summariser = summariser or self._summariser(task_rows.start, total)
             hashes += more_hashes
             while blocks:  # Each is let go once it is added, before the next task reads.
                 self._add_in_blocks(summariser, *blocks.pop(0))
         assert summariser
         return Summed(summariser.result(), tuple(hashes))
+
+    def _summariser(self, seed: int, total: Summed | None) -> Summariser:
+        start = total.moments if total else None
+        return Summariser(self.width, self.method, self.block_rows, seed, start, self.threads)
 
     def _add_in_blocks(self, summariser: Summariser, piece: Piece, rows: Rows) -> None:
         for block in split_range(range(len(rows)), self.block_rows):

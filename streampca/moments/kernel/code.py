@@ -28,6 +28,7 @@ _LOW_BITS = 0x7FF
 class Arguments(NamedTuple):
     """Those of `add_rows`, in order. It returns the number of rows that it has added."""
 
+    scatter: Value
     block: Value
     #: The bytes from one row to the next, and the number of rows.
     stride: Value
@@ -37,7 +38,6 @@ class Arguments(NamedTuple):
     settings: Value
     totals: Value
     scratch: Value
-    scatter: Value
     #: A byte for each panel: whether this call adds that panel's columns of the scatter.
     is_own: Value
 
@@ -45,7 +45,7 @@ class Arguments(NamedTuple):
 def module_for(shape: Shape) -> Any:
     module, real, double = ir.Module(), type_of(shape.real).as_pointer(), DOUBLE.as_pointer()
     byte = BYTE.as_pointer()
-    types = Arguments(byte, INDEX, INDEX, real, real, real, double, real, double, byte)
+    types = Arguments(double, byte, INDEX, INDEX, real, real, real, double, real, byte)
     b = Builder.of_function(module, "add_rows", INDEX, list(types))
     given = Arguments(*b.function.args)
     with b.each(0, given.count, shape.depth) as first:

@@ -1,13 +1,14 @@
 """From the kernel's code to a function that this process can call, without the GIL."""
 
 import ctypes
-from dataclasses import dataclass
 from functools import lru_cache
 from threading import Lock
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
+from streampca.arrays import Array, aligned_empty, aligned_zeros
 from streampca.moments.kernel.code import Arguments, module_for
 from streampca.moments.kernel.shape import Shape
 
@@ -16,20 +17,29 @@ _COMPILING = Lock()
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(Arguments._fields))
 
 
-@dataclass(frozen=True)
-class Kernel:
-    add_rows: Any
-    #: The machine code lives only as long as this does.
-    engine: Any
+class BoundKernel:
+    """A kernel with the buffers that it keeps from call to call, and the panels that it adds."""
 
+    def __init__(
+        self, shape: Shape, settings: Array, totals: Array | None, panels: list[int]
+    ) -> None:
+        with _COMPILING:
+            # The machine code lives only as long as its engine.
+            self._add_rows, self._engine = _compiled(shape)
+        is_own = np.zeros(shape.panels, bool)
+        is_own[panels] = True
+        totals = aligned_zeros(settings.shape) if totals is None else totals
+        scratch = aligned_empty((shape.scratch_values,), shape.real)
+        self._buffers = settings, totals, scratch, is_own
+        self._addresses = [buffer.ctypes.data for buffer in self._buffers]
 
-def kernel_for(shape: Shape) -> Kernel:
-    with _COMPILING:
-        return _compiled(shape)
+    def __call__(self, *arguments: int) -> int:
+        """Takes the first of `Arguments`, up to the factors, as addresses and numbers."""
+        return self._add_rows(*arguments, *self._addresses)
 
 
 @lru_cache(maxsize=64)
-def _compiled(shape: Shape) -> Kernel:
+def _compiled(shape: Shape) -> tuple[Any, Any]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
@@ -44,4 +54,4 @@ def _compiled(shape: Shape) -> Kernel:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return Kernel(_SIGNATURE(engine.get_function_address("add_rows")), engine)
+    return _SIGNATURE(engine.get_function_address("add_rows")), engine
