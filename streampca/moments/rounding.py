@@ -59,6 +59,6 @@ def _equal_variances(values: Array, reach: Array, total: float, size: int) -> Ar
     rising, unknown = values[::-1], size - len(values)
     low, high = values - reach, values + reach
     known = np.searchsorted(rising, high, "right") - np.searchsorted(rising, low)
-    rest_is_equal = total - values.sum() >= unknown * low
+    rest_is_equal = np.abs(total - values.sum() - unknown * values) <= unknown * reach
     reaches_rest = (values[-1] >= low) & (known > 1)
     return np.maximum(known, 1) + unknown * (rest_is_equal | reaches_rest)
