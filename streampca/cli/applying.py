@@ -59,7 +59,8 @@ class ApplyCommand:
         reading = use.reading(model, given)
         source = open_files(find_files(self.inputs, reading, unless_named=home), reading)
         # A shard must keep clear of the other shards' inputs too.
-        target = Target(out, self.overwrite, [home, *source.locations])
+        option_files = values.option_files(self.read, self.resources)
+        target = Target(out, self.overwrite, [home, *source.locations, *option_files])
         source = source.shard(*values.shard_of(self.shard)) if self.shard else source
         if (count := use.components_needed(source, model)) > model.count:
             model = solved_model(home, str(count), run.resources)

@@ -32,7 +32,7 @@ Summary = dict[str, Any]
 
 @dataclass(frozen=True)
 class ModelCommand:
-    """What the three commands have in messages."""
+    """What the three commands have in common."""
 
     model: Location
     #: The text of -k, if it was given.
@@ -41,6 +41,7 @@ class ModelCommand:
     reading: Reading
     run: Run
     dry_run: bool
+    option_files: list[Location]
 
     @classmethod
     def of(
@@ -58,14 +59,12 @@ class ModelCommand:
         reading = values.reading_of(read, statistics)
         location = Location.of(model, reading.storage_options)
         checkpoint = Checkpoint(place_beside(location), interval)
-        return cls(
-            location,
-            k,
-            statistics,
-            reading,
-            Run(values.resources_of(resources), checkpoint),
-            dry_run,
-        )
+        run = Run(values.resources_of(resources), checkpoint)
+        option_files = values.option_files(statistics, read, resources)
+        return cls(location, k, statistics, reading, run, dry_run, option_files)
+
+    def target(self, overwrite: bool, inputs: Sequence[Location] = ()) -> Target:
+        return Target(self.model, overwrite, [*inputs, *self.option_files])
 
     def rank(self, default: Rank = Settings.n_components) -> Rank:
         return default if self.k is None else values.rank_of(self.k)
@@ -120,19 +119,19 @@ def fit(
         raise SettingsError("A part has no scores. Run merge, and then transform.")
     files = command.data_files(inputs)
     if not command.dry_run:
-        Target(command.model, overwrite or bool(scores), files).check()
+        command.target(overwrite or bool(scores), files).check()
     source = open_files(files, replace(command.reading, alone=not as_part))
     planned = conductor.plan(
         source, command.settings(source), run.resources, weights, as_part, share
     )
     if command.dry_run:
         return planned.summary()
-    target = Target(command.model, overwrite, source.locations)
+    target = command.target(overwrite, source.locations)
     if not scores:
         return command.finish(_fit_and_save(command, planned, target, as_part))
 
     location = Location.of(scores, command.reading.storage_options)
-    scores_target = Target(location, overwrite, [*files, *source.locations, command.model])
+    scores_target = Target(location, overwrite, [*files, *target.protected, command.model])
     writer_for(location)
     scores_target.check()
     fitted = _left_by_earlier_run(planned, target) or _fit_and_save(command, planned, target, False)
@@ -169,7 +168,7 @@ def update(command: ModelCommand, inputs: Sequence[str], trust_appends: bool) ->
             "Update a local copy, and upload it."
         )
     command.rank()
-    target, run = Target(command.model, overwrite=True), command.run
+    target, run = command.target(overwrite=True), command.run
     weights = command.statistics.sample_weight
     with nullcontext() if command.dry_run else command.writing(target):
         fitted, source = _model_and_new_files(command, command.data_files(inputs))
@@ -212,7 +211,7 @@ def merge(
     command: ModelCommand, patterns: Sequence[str], partial: bool, overwrite: bool
 ) -> Summary:
     files = command.data_files(patterns)
-    target = Target(command.model, overwrite, files)
+    target = command.target(overwrite, files)
     target.check()
     if len({file.identity for file in files}) < len(files):
         raise ModelError("The parts overlap: one file is named twice. Give each part once.")

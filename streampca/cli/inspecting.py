@@ -73,5 +73,6 @@ def report(
     solved = solved_file(home).for_curves(None, run.resources)
     reading = stored_scores.reading(given)
     source = open_files(find_files(scores, reading), reading) if scores else None
-    target = Target(out, overwrite, [home, *(source.locations if source else ())])
+    inputs = [home, *values.option_files(read, resources), *(source.locations if source else ())]
+    target = Target(out, overwrite, inputs)
     return write_report(run, solved, archive.load_ledger(home), str(home), source, color, target)

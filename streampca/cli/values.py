@@ -14,7 +14,7 @@ from streampca.errors import SettingsError
 from streampca.settings import Rank, Resources, checked_rank, spells_mask
 from streampca.sources.input import Reading
 from streampca.sources.labels import Features
-from streampca.storage.locations import read_errors
+from streampca.storage.locations import Location, read_errors
 
 
 def rank_of(text: str) -> Rank:
@@ -43,6 +43,14 @@ def reading_of(
     given = Reading(read.key, axes, id_columns, rows, options, markers, read.unwritten)
     named = frozenset(_items(statistics.columns or ""))
     return replace(given, named_features=named, weight_key=statistics.sample_weight)
+
+
+def option_files(*groups: ReadingOptions | StatisticsOptions | ResourceOptions) -> list[Location]:
+    """The files that options name, as @FILE or as the scheduler's. They are inputs too."""
+    given = [(name, str(text)) for group in groups for name, text in vars(group).items()]
+    paths = [text[1:] for _, text in given if text.startswith("@")]
+    paths += [text for name, text in given if name == "scheduler"]
+    return [Location.of(path) for path in map(os.path.expanduser, paths) if os.path.isfile(path)]
 
 
 def settings_of(statistics: StatisticsOptions, features: Features) -> dict[str, Any]:

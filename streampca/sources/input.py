@@ -169,6 +169,8 @@ class Input:
     #: is, and `logged` if log1p was applied. In scores, what streampca wrote about them.
     attrs: Mapping[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    #: The files that a Python object reads from.
+    backing: tuple[str, ...] = ()
     #: The columns of a table that are not features, each with the reason.
     set_aside: Mapping[str, str] = field(default_factory=dict)
     #: A table's integer and boolean features. Scores carry those that the model does not use.

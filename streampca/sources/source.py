@@ -87,7 +87,8 @@ class Source:
         """The files and folders that it reads, which no output may replace."""
         own = (origin.location.within or origin.location for origin in self.origins)
         others = (Location.of(path) for origin in self.origins for path in origin.companions)
-        return (*own, *others)
+        behind = (Location.of(path) for one in self.inputs for path in one.backing)
+        return (*own, *others, *behind)
 
     @cached_property
     def is_local(self) -> bool:

@@ -44,11 +44,15 @@ def export_batches(
     writer_for(target.location)
     target.check()
     findings: dict[str, Any] = {}
+    protected = list(target.protected)
 
     def results() -> Iterator[tuple[Source, Array]]:
         totals: Totals = 0
         for application, block, own in batches:
             totals = totals + own
+            protected.extend(
+                one for one in application.feed.source.locations if one not in protected
+            )
             findings.update(application.operation.findings(totals))
             yield application.feed.source, block
 
@@ -59,6 +63,7 @@ def export_batches(
     ):
         source = spooled(results(), model.recipe.selected_names, Path(spool))
         copying = Application(Feed(source, source.features), Copy(source.shape[1]), source.dtype)
+        target = replace(target, protected=protected)
         local = Run(replace(run.resources, scheduler="threads"))
         return _write(local, copying, use.output(copying, model), target) | findings
 

@@ -1,11 +1,13 @@
 """Inputs that are Python objects: arrays, frames, open datasets, xarray and AnnData."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from streampca.sources.input import Input, Reading
 from streampca.sources.objects.anndata import modality, open_anndata, raw_as_anndata
 from streampca.sources.objects.arrays import is_instance, open_array
+from streampca.sources.objects.backing import files_behind
 from streampca.sources.objects.netcdf import open_netcdf4
 from streampca.sources.objects.stores import open_h5py, open_zarr
 from streampca.sources.objects.xarray import open_xarray
@@ -20,7 +22,9 @@ def opener_of(data: Any) -> Callable[[Any, Reading], Input] | None:
 
 
 def open_object(data: Any, reading: Reading) -> Input:
-    return (opener_of(data) or open_array)(data, reading)
+    opened = (opener_of(data) or open_array)(data, reading)
+    backing = () if opened.origin else files_behind(data)
+    return replace(opened, backing=opened.backing + backing) if backing else opened
 
 
 def _open_backed_sparse(matrix: Any, reading: Reading) -> Input:

@@ -119,15 +119,19 @@ def open_dataset(dataset: Any, reading: Reading) -> Input:
 def open_scanner(scanner: Any, reading: Reading) -> Input:
     import pyarrow.dataset as ds
 
-    keys: set[str] = set()  # Known once the batches have been copied.
+    # Both are known once the batches have been copied.
+    keys: set[str] = set()
+    paths: set[str] = set()
 
     def batches() -> Iterator[Any]:
         for batch, file in scanner.scan_batches():
             keys.update(ds.get_partition_keys(file.partition_expression))
+            paths.add(getattr(file, "path", ""))
             yield batch
 
     with read_errors("X"):
-        return open_batches(scanner.projected_schema, batches(), reading, keys)
+        opened = open_batches(scanner.projected_schema, batches(), reading, keys)
+    return replace(opened, backing=tuple(map(os.path.abspath, filter(os.path.isfile, paths))))
 
 
 def open_batches(
