@@ -13,8 +13,10 @@ from streampca.settings import plain_labelled
 from streampca.sources.alignment import Sides, spread_over
 from streampca.sources.input import Input
 from streampca.sources.labels import Coordinate, Features, Label
+from streampca.sources.objects import is_instance
 from streampca.sources.row_labels import stacked_label
 from streampca.sources.source import Source
+from streampca.sources.tables.partitions import may_vary
 
 #: For each input: reads the weights of some of its rows.
 Weights: TypeAlias = Mapping[Input, Callable[[range], Array]]
@@ -48,6 +50,11 @@ def weights_of(source: Source, given: Any) -> Weights | None:
 
 
 def _in_row_order(given: Any, source: Source) -> Any:
+    if is_instance(given, "dask.dataframe", "Series") and may_vary(given, trust_functions=True):
+        raise SettingsError(
+            "sample_weight is a Dask series whose rows may come in another order each time that "
+            "it is computed. Keep it as a column of X, and give that column's name."
+        )
     if hasattr(given, "iloc") and given.ndim == 1:
         return _series_in_row_order(given, source)
     if getattr(given, "dims", None) and source.first.sample_dims:

@@ -19,6 +19,7 @@ from streampca.sources.matrix import SLAB_BYTES, HeldMatrix, Matrix
 from streampca.sources.tables import pandas_values
 from streampca.sources.tables.choice import Choice, table_input
 from streampca.sources.tables.columns import Column, Kind, index_name
+from streampca.sources.tables.partitions import computed_once, may_vary
 from streampca.sources.tables.rule import choose
 
 
@@ -53,7 +54,10 @@ def open_dask_frame(frame: Any, reading: Reading) -> Input:
     # An index with no name may only count the rows of each partition.
     choice = _choose(frame, int(frame.index.name is not None), values_at, reading)
     # Dask may fuse partitions, so the lengths are of the very partitions that will be read.
-    partitions = _narrowed(frame, choice.features).to_delayed()
+    has_labels = bool(choice.set_aside) or any(one.kind is not Kind.FLOAT for one in choice.columns)
+    kept = computed_once(frame) if may_vary(frame, trust_functions=not has_labels) else None
+    partitions_of = partial(_partitions, frame, kept)
+    partitions = partitions_of(choice.features)
     lengths = dask.compute(*map(dask.delayed(len), partitions))
     convert = dask.delayed(partial(_cast, width=choice.vector_width, dtype=choice.dtype))
     array = da.concatenate(
@@ -64,9 +68,18 @@ def open_dask_frame(frame: Any, reading: Reading) -> Input:
     )
     nested = (Kind.VECTOR, Kind.NESTED)
     others = [at for at in choice.set_aside if choice.columns[at].kind not in nested]
-    label_at = partial(_dask_label_at, _DaskLabels(frame, others))
+    label_at = partial(_dask_label_at, _DaskLabels(partitions_of, others))
     opened = table_input("X", LazyMatrix.of(array, Layout(array.shape)), choice, label_at)
     return _with_numbered_columns(opened, frame, choice, reading)
+
+
+def _partitions(frame: Any, kept: list[Any] | None, positions: list[int]) -> list[Any]:
+    """Some columns of a Dask frame, as delayed pandas frames."""
+    import dask
+
+    if kept is None:
+        return _narrowed(frame, positions).to_delayed()
+    return list(map(dask.delayed(partial(_narrowed, positions=positions)), kept))
 
 
 def _choose(frame: Any, levels: int, values_at: Callable[[int], Any], reading: Reading) -> Choice:
@@ -158,17 +171,20 @@ def column_label(frame: Any, name: str) -> Label | None:
 class _DaskLabels:
     """Some columns of a Dask frame, computed together and once if any is wanted."""
 
-    frame: Any
+    partitions_of: Callable[[list[int]], list[Any]]
+    #: In rising order, so that the index comes last.
     positions: list[int]
 
     @cached_property
     def _labels(self) -> dict[int, Label]:
-        count = len(self.frame.columns)
-        own = [at for at in self.positions if at < count]
-        held = self.frame.iloc[:, own].compute()
+        import dask
+        import pandas as pd
+
+        parts = dask.compute(*self.partitions_of(self.positions))
+        held = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
         return {
-            at: pandas_values.label_of(_values_at(held, place))
-            for place, at in enumerate([*own, count])
+            at: pandas_values.label_of(held.iloc[:, place])
+            for place, at in enumerate(self.positions)
         }
 
     def read(self, at: int, rows: range) -> Array:
@@ -176,7 +192,7 @@ class _DaskLabels:
 
 
 def _dask_label_at(others: _DaskLabels, at: int) -> Label:
-    held = others if at in others.positions else _DaskLabels(others.frame, [at])
+    held = others if at in others.positions else _DaskLabels(others.partitions_of, [at])
     return Label(partial(held.read, at))
 
 
