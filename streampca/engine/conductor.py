@@ -17,6 +17,7 @@ from streampca.engine.fit.plan import Demand
 from streampca.engine.fit.planned import PlannedFit, hashed
 from streampca.engine.fitted import Fitted
 from streampca.errors import SettingsError
+from streampca.model.learning import filled_blanks, informed, widened
 from streampca.model.ledger import Ledger, Shard
 from streampca.model.model import check_enough_rows, check_rank
 from streampca.model.recipe import Recipe, disagreement
@@ -128,6 +129,9 @@ def extend(
     """
     earlier = fitted.loaded()
     earlier.sums.check_extensible()
+    if filled := filled_blanks(fitted.recipe, source):
+        earlier = Pending(widened(earlier.summed(), filled, source.name))
+        fitted = replace(fitted, recipe=earlier.sums.recipe, model=None, is_stale=True)
     feed = _feed_for(fitted.recipe, source, sample_weight)
     if not run.checkpoint.location and (pending := earlier.plus(feed)):
         run.passes, run.rows_read = 1, source.shape[0]
@@ -138,11 +142,14 @@ def extend(
         extension.add(feed)
         pending, notes = Pending(extension.sums), extension.notes()
     run.notes = _NOTHING_ADDED | run.notes | notes
-    is_stale, inputs = (
-        fitted.is_stale or bool(notes["rows_added"]),
-        fitted.inputs + source.locations,
-    )
-    return replace(fitted, pending=pending, is_stale=is_stale, is_changed=True, inputs=inputs)
+    if notes["rows_added"]:
+        fitted = replace(fitted, is_stale=True)
+        if (recipe := informed(fitted.recipe, source)) is not fitted.recipe:
+            fitted = replace(fitted, recipe=recipe)
+            pending = replace(pending, sums=replace(pending.sums, recipe=recipe))
+    # Many batches may be slices of one file.
+    inputs = {one.identity: one for one in fitted.inputs + source.locations}
+    return replace(fitted, pending=pending, is_changed=True, inputs=tuple(inputs.values()))
 
 
 def solve_as_update(run: Run, fitted: Fitted, rank: Rank, keep_count: bool) -> Fitted:

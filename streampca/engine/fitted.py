@@ -1,4 +1,4 @@
-"""What an estimator holds, and what a model file does: sums, and the model solved from them."""
+"""What an estimator holds, and what a model file stores: sums, and the model solved from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -37,6 +37,8 @@ class Fitted:
     in_memory: Reopen | None = None
     #: Each model file that its rows have come from or gone to, with the stamp that it had then.
     stamps: Mapping[str, str] = field(default_factory=dict)
+    #: The estimator's own parameters, when they were last found to agree with the recipe.
+    agreed: tuple[Any, ...] = ()
     #: What the last run has to say.
     notes: dict[str, Any] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """The estimator's methods that apply a model to rows, in memory or into a file."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -17,12 +18,15 @@ from streampca.errors import InputError
 from streampca.estimator.inputs import batches_of, source_of
 from streampca.estimator.results import Results
 from streampca.model.operations import Totals
+from streampca.settings import STATISTICAL
 from streampca.sources.batches import is_batches
 from streampca.sources.input import Reading
 from streampca.sources.source import Source
 from streampca.storage.locations import Location
 from streampca.storage.publish import Target
 
+# What is done with gaps may change after a fit. The other statistics shaped the components.
+_SET_BY_FIT = tuple(name for name in STATISTICAL if name != "missing")
 _READ_ONCE = (
     "fit_transform reads X twice, and an iterator can be read only once. Call fit, and then "
     "transform with a new iterator."
@@ -34,6 +38,7 @@ class Transforms(Results, TransformerMixin):
 
     def transform(self, X: Any) -> Any:
         """The scores, of shape (m, k): lazy for Dask input. A row that is left out scores NaN."""
+        self._check_parameters()
         scores = uses.scores_of_few_rows(self._model, X)
         return self._apply(uses.SCORES, X) if scores is None else scores
 
@@ -81,7 +86,7 @@ class Transforms(Results, TransformerMixin):
         return self._export(uses.OUTLIERS, X, out, dtype, overwrite)
 
     def _apply(self, use: uses.Use, X: Any) -> Any:
-        self._warn(use)
+        self._check(use)
         if is_batches(X):
             return np.concatenate([results for _, results, _ in self._each_batch(use, X)])
         application = use.application(self._source(use, X), self._model, None)
@@ -90,7 +95,7 @@ class Transforms(Results, TransformerMixin):
     def _export(
         self, use: uses.Use, X: Any, out: Any, dtype: Any, overwrite: bool
     ) -> dict[str, Any]:
-        self._warn(use)
+        self._check(use)
         run, target = Run(self._resources), Target(Location.of(out), overwrite, self._fitted.files)
         if is_batches(X):
             batches = self._each_batch(use, X, dtype)
@@ -112,6 +117,17 @@ class Transforms(Results, TransformerMixin):
     def _source(self, use: uses.Use, X: Any) -> Source:
         return source_of(X, use.reading(self._model, Reading()))
 
-    def _warn(self, use: uses.Use) -> None:
+    def _check_parameters(self) -> None:
+        """Refuse a parameter that was changed after the fit, which would otherwise be ignored."""
+        fitted, given = self._fitted, tuple(getattr(self, name) for name in _SET_BY_FIT)
+        # By identity first, since comparing a long mask would slow the scoring of one row.
+        if not (fitted.agreed and all(map(operator.is_, given, fitted.agreed))):
+            fitted.recipe.check_settings(
+                dict(zip(_SET_BY_FIT, given, strict=True)), "the estimator"
+            )
+            fitted.agreed = given
+
+    def _check(self, use: uses.Use) -> None:
+        self._check_parameters()
         if message := use.caveat(self._model):
             warnings.warn(message, stacklevel=4)

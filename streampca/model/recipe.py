@@ -15,10 +15,13 @@ from streampca.sources.alignment.meaning import COUNTS, first_stated, holds_coun
 from streampca.sources.input import Habit, Reading
 from streampca.sources.labels import Features
 from streampca.sources.source import Source
+from streampca.sources.tables.rule import NO_VALUES
 from streampca.storage.locations import read_errors
 
 # The settings that give each column a value, and so are compared by their effect.
 _PER_COLUMN = ("columns", "feature_weight")
+#: What starts the name, among a recipe's `attrs`, of a table's column that had only nulls.
+BLANK = "blank "
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,10 @@ class Recipe:
     def for_source(cls, source: Source, settings: Settings, sample_weight: Any) -> "Recipe":
         key = sample_weight if isinstance(sample_weight, str) else None
         attrs = first_stated(source.inputs)
+        if settings.columns is None:
+            attrs |= {
+                BLANK + name: why for name, why in source.set_aside.items() if why == NO_VALUES
+            }
         recipe = cls.of(settings, source.features, source.habit, weight_key=key, attrs=attrs)
         if recipe.column_weights is not None and not recipe.column_weights.all():
             _check_absent_weights(recipe, source)
