@@ -12,7 +12,9 @@ import numpy as np
 from streampca.arrays import Array, as_slice, split_range
 from streampca.moments.threads import dealt, side_by_side
 
+# A triangle is handled in strips of this many rows, which stay in cache.
 _STRIP = 256
+_LINE_VALUES = 8
 # A wider product is made in bands of this many rows, which threads can share and not change a bit.
 _WIDEST_SYRK = 1024
 
@@ -45,12 +47,15 @@ def syrk(
     NumPy's own product cannot add in place, and mirrors the triangle on every call.
     """
     depth, size = rows.shape[::-1] if outer else rows.shape
-    contiguous = rows.flags.c_contiguous and out.flags.c_contiguous
+    has_whole_rows = rows.shape[1] < 2 or rows.strides[1] == rows.itemsize
+    contiguous = has_whole_rows and out.flags.c_contiguous
     if not contiguous or out.shape != (size, size) or out.dtype != rows.dtype:
         raise TypeError("syrk takes C-ordered arrays of one type and matching shapes")
     kind, real = {"f": ("s", ctypes.c_float), "d": ("d", ctypes.c_double)}[out.dtype.char]
     alpha, beta = ctypes.byref(real(factor)), ctypes.byref(real(keep))
-    k, stride, out_stride = map(_integer, (depth, max(1, rows.shape[1]), size))
+    k, stride, out_stride = map(
+        _integer, (depth, max(1, rows.shape[1], rows.strides[0] // rows.itemsize), size)
+    )
     # Fortran sees each array transposed: its upper triangle is our lower one.
     forms = (b"T", b"N") if outer else (b"N", b"T")
 
@@ -82,6 +87,13 @@ def add_squares(scatter: Array, rows: Array, factor: float = 1, threads: int = 1
 
 def _integer(value: int) -> Any:
     return ctypes.byref(ctypes.c_int(value))
+
+
+def zero_square(size: int) -> Array:
+    """On a cache line, for the kernel; and taking memory only as it is written to."""
+    raw = np.zeros(size * size + _LINE_VALUES)
+    start = -raw.ctypes.data // 8 % _LINE_VALUES
+    return raw[start : start + size * size].reshape(size, size)
 
 
 def strips(size: int) -> Iterator[slice]:

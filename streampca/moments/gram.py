@@ -12,14 +12,20 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array, as_slice, split_range
-from streampca.moments.blas import add_lower, syrk
+from streampca.moments.accumulator import Method
+from streampca.moments.blas import add_lower, zero_square
 from streampca.moments.missing import absent_values
 from streampca.moments.moments import PER_COLUMN, Moments
+from streampca.moments.product import Product, depth_for
 from streampca.moments.rows import Workspace, subtract
 from streampca.moments.stretch import typical_row
 
 _NO_GAP = np.iinfo(np.int64).max
-_STRIP_VALUES = 2**19
+# A strip of columns has about this many values, and at least this many columns.
+_STRIP_VALUES, _LEAST_STRIP = 2**19, 128
+_ODD_LENGTH = 16
+# Below this share of a column's squares, the mean's second part changes nothing.
+_NEGLIGIBLE = 1e-24
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +84,8 @@ class Standardiser:
         block = block if moments.seen.all() else block.compress(moments.seen, 1)
         values = subtract(block, moments.origin, work(block.shape))
         absent = None if np.isfinite(np.vdot(values, values)) else ~np.isfinite(values)
-        return self._finish(values, moments.offset, absent)
+        is_negligible = len(values) * np.square(moments.offset) <= _NEGLIGIBLE * moments.squares
+        return self._finish(values, None if is_negligible.all() else moments.offset, absent)
 
     def factors(self, moments: Moments, at: int) -> Array | None:
         """Scaling brings a column to unit length, since the number of rows is not yet known."""
@@ -94,8 +101,9 @@ class Standardiser:
         counted = np.where((self.weights > 0)[:, np.newaxis], block, np.nan)
         return absent_values(counted, range(len(block)), self.first_column + at)
 
-    def _finish(self, values: Array, offset: Array, absent: Array | None) -> Array:
-        subtract(values, offset, values)
+    def _finish(self, values: Array, offset: Array | None, absent: Array | None) -> Array:
+        if offset is not None:
+            subtract(values, offset, values)
         if absent is not None:
             np.putmask(values, absent, 0)
         if (self.weights != 1).any():
@@ -104,18 +112,17 @@ class Standardiser:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def gram_sums(standardiser: Standardiser, rounded: bool, blocks: Iterable[Array]) -> GramSums:
+def gram_sums(
+    standardiser: Standardiser, method: Method, threads: int, blocks: Iterable[Array]
+) -> GramSums:
     rows, first = len(standardiser.weights), standardiser.first_column
-    matrix, gaps, first_gap = (
-        np.zeros((rows, rows)),
-        np.zeros(rows, np.int64),
-        np.full(rows, _NO_GAP),
-    )
-    product = np.zeros((rows, rows) if rounded else 0, np.float32)
-    work, operand = Workspace(np.float64), Workspace(np.float32 if rounded else np.float64)
-    parts, at = [], 0
+    matrix, gaps, first_gap = zero_square(rows), np.zeros(rows, np.int64), np.full(rows, _NO_GAP)
+    real, depth = np.float32 if method.rounded else np.float64, depth_for(rows, method.compiled)
+    product = Product(rows, real, depth, method.compiled, threads)
+    work, operand, measured, at = Workspace(np.float64), Workspace(real), [], 0
     for block in blocks:
-        standardised, filled = operand(block.shape), 0
+        # Rows of an odd length keep the kernel's reads down a column from thrashing the cache.
+        standardised, filled = operand((rows, block.shape[1] | _ODD_LENGTH)), 0
         for strip in _strips_of(block):
             values, moments, absent = standardiser.measure(strip, at, work)
             if absent is not None and absent.size:
@@ -125,27 +132,25 @@ def gram_sums(standardiser: Standardiser, rounded: bool, blocks: Iterable[Array]
             if (factors := standardiser.factors(moments, at)) is not None:
                 values *= factors
             standardised[:, filled : filled + values.shape[1]] = values
-            parts.append(moments)
+            measured.append(moments)
             at, filled = at + strip.shape[1], filled + values.shape[1]
-        standardised[:, filled:] = 0
-        if rounded:
-            syrk(standardised, product, keep=0, outer=True)
-            add_lower(matrix, product)
-        else:
-            syrk(standardised, matrix, outer=True)
-    return GramSums(matrix, _side_by_side(parts), first, gaps, first_gap)
+        if not product.add_columns(standardised[:, :filled], matrix):
+            matrix[0, 0] = np.inf
+    return GramSums(matrix, _side_by_side(measured), first, gaps, first_gap)
 
 
 def _strips_of(block: Array) -> Iterator[Array]:
     """A few columns at a time, which stay in cache through the steps that standardise them."""
-    step = max(128, _STRIP_VALUES // len(block) // 16 * 16)
+    step = max(_LEAST_STRIP, _STRIP_VALUES // len(block) // 16 * 16)
     return (block[:, as_slice(columns)] for columns in split_range(range(block.shape[1]), step))
 
 
 def merge_sums(first: GramSums, second: GramSums, consume: bool) -> GramSums:
     left, right = sorted((first, second), key=lambda sums: sums.first_column)
+    matrix = first.matrix if consume else first.matrix.copy()
+    add_lower(matrix, second.matrix)
     return GramSums(
-        np.add(first.matrix, second.matrix, out=first.matrix if consume else None),
+        matrix,
         _side_by_side([left.moments, right.moments]),
         left.first_column,
         first.gaps + second.gaps,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampca.arrays import Array
-from streampca.moments.blas import add_lower, add_squares, mirror, strips
+from streampca.moments.blas import add_lower, add_squares, mirror, strips, zero_square
 from streampca.moments.missing import BadValue
 
 #: The arrays of `Moments` that have one value for each column.
@@ -54,7 +54,14 @@ class Moments:
         width = int(seen.sum())
         origin, offset, rounding, bias = np.zeros((4, width))
         return cls(
-            seen, 0, 0.0, origin, offset, np.zeros((width,) * (2 - diagonal)), rounding, bias
+            seen,
+            0,
+            0.0,
+            origin,
+            offset,
+            np.zeros(width) if diagonal else zero_square(width),
+            rounding,
+            bias,
         )
 
     @property

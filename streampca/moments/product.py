@@ -29,6 +29,11 @@ def depth_for(width: int, is_compiled: bool) -> int:
     return next((depth for widest, depth in _DEPTHS.items() if width <= widest), _WIDE_DEPTH)
 
 
+def packing_bytes(width: int) -> int:
+    """A packed run in float32, and one in float64 for the rows that float32 declines."""
+    return 8 * width * depth_for(width, is_compiled=True)
+
+
 class Product:
     """Adds rows to a scatter matrix, and to `totals`, as `kernel/code.py` sets out."""
 
@@ -36,9 +41,9 @@ class Product:
         self.real, self.depth, self._width = np.dtype(real), depth, width
         self._is_compiled = is_compiled
         self._threads = max(1, min(threads, width // COLUMNS_PER_THREAD))
-        self._calls: dict[tuple[np.dtype, bool], list[Any]] = {}
+        self._calls: dict[tuple[np.dtype, bool, bool], list[Any]] = {}
         self._work, self._square = Workspace(real), Workspace(real)
-        padded = self._shape(self.real, False).padded if is_compiled else width
+        padded = self._shape(self.real, True, False).padded if is_compiled else width
         self._settings, self._totals = aligned_zeros((4, padded), real), aligned_zeros((4, padded))
         #: Their rows are named in `kernel/shape.py`.
         self.settings, self.totals = self._settings[:, :width], self._totals[:, :width]
@@ -58,8 +63,22 @@ class Product:
         with np.errstate(invalid="ignore", over="ignore"):
             return self._by_blas(block, scatter, *per_row)
 
-    def _shape(self, stored: np.dtype, is_weighted: bool) -> Shape:
-        return Shape(self._width, stored, self.real, is_weighted, self.depth, vector_bytes())
+    def add_columns(self, values: Array, scatter: Array) -> bool:
+        """Add `values·valuesᵀ`, with no shift and no dither. False if they are not finite."""
+        if self._is_compiled:
+            self.settings[rows_of.LIMIT], count = np.inf, values.shape[1]
+            return self._by_kernel(values.T, scatter, np.zeros(count, self.real), None) == count
+        if self.real == np.float64:
+            syrk(values, scatter, outer=True, threads=self._threads)
+        else:
+            square = self._square(scatter.shape)
+            syrk(values, square, keep=0, outer=True, threads=self._threads)
+            add_lower(scatter, square)
+        return bool(np.isfinite(scatter.diagonal()).all())
+
+    def _shape(self, stored: np.dtype, is_contiguous: bool, is_weighted: bool) -> Shape:
+        rows = self._width, stored, is_contiguous
+        return Shape(*rows, self.real, is_weighted, self.depth, vector_bytes())
 
     def _by_kernel(self, block: Array, scatter: Array, noise: Any, factors: Any) -> int:
         # The kernel trusts every size that it is given.
@@ -70,19 +89,19 @@ class Product:
             raise TypeError("the scatter must be a float64 square as wide as the rows")
         if any(one is None or one.shape != (count,) for one in needed):
             raise TypeError("the noise and the factors must have one value for each row")
-        if block.strides[1] != block.itemsize:
-            block = np.ascontiguousarray(block)
-        rows = block.ctypes.data, block.strides[0], count
+        rows = block.ctypes.data, *block.strides, count
         per_row = (0 if one is None else one.ctypes.data for one in (noise, factors))
         given = (scatter.ctypes.data, *rows, *per_row)
-        calls = self._calls_for(block.dtype, factors is not None)
+        calls = self._calls_for(
+            block.dtype, block.strides[1] == block.itemsize, factors is not None
+        )
         if len(calls) == 1:
             return calls[0](*given)
         return side_by_side([partial(call, *given) for call in calls])[0]
 
-    def _calls_for(self, stored: np.dtype, is_weighted: bool) -> list[Any]:
+    def _calls_for(self, stored: np.dtype, is_contiguous: bool, is_weighted: bool) -> list[Any]:
         """One for each thread. Each has its own columns of the scatter, so threads change no bit."""
-        if (key := (stored, is_weighted)) not in self._calls:
+        if (key := (stored, is_contiguous, is_weighted)) not in self._calls:
             from streampca.moments.kernel.compiler import BoundKernel
 
             shape = self._shape(*key)

@@ -98,7 +98,15 @@ def test_strided_and_unaligned_rows(vectors, real):
     values = held(whole_numbers(80, 66))
     unaligned = held(np.frombuffer(b"\0" + values.tobytes(), "u1"))[1:].view("f4").reshape(80, 66)
     repeated = np.broadcast_to(values[-1, :33], (40, 33))
-    for block in values[::2, 33:], values[::-1, :33], values[:, ::2], unaligned[:, 33:], repeated:
+    for block in (
+        values[::2, 33:],
+        values[::-1, :33],
+        values[:, ::2],
+        values[:33].T,
+        values[:, :32:-1],
+        unaligned[:, 33:],
+        repeated,
+    ):
         check(block, real)
     check(values[:, :33].astype(">f4"), real)
 

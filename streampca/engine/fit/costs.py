@@ -50,7 +50,7 @@ MOST_SLOTS = 2**16
 #: With `missing="mean"` the sums are three matrices, and merging them takes three copies.
 GAP_MATRICES = 3
 #: A block for the kernel has this many bytes: it stays in cache, and outlasts Python's part in it.
-KERNEL_BLOCK_BYTES = 2 * MIB
+KERNEL_BLOCK_BYTES = 4 * MIB
 #: BLAS needs a block this tall to pay for touching the n × n sums, or these bytes if that is more.
 TALL_BLOCK_ROWS, BLAS_BLOCK_BYTES = 2048, 8 * MIB
 #: The same height for sparse rows, and the least height where the budget is tight.

@@ -7,7 +7,7 @@ from streampca.engine.execute.cuts import Cuts, longest_task, streaming_rows
 from streampca.engine.fit import costs
 from streampca.engine.fit.plan import Demand, Plan, slots_in, solve_seconds
 from streampca.moments.accumulator import DENSE_FILL, Method
-from streampca.moments.product import depth_for
+from streampca.moments.product import depth_for, packing_bytes
 from streampca.moments.stretch import MOST_ROWS
 from streampca.solvers.eigen import solve_bytes
 
@@ -36,7 +36,7 @@ def plan_covariance(demand: Demand) -> Plan:
     slots, running, threads = demand.sharing(fitting, cuts.number(), width)
     at_once = 1 if in_place else min(cuts.wave, cuts.number())
     passing = running * task + sums * (1 + log2(max(1, at_once / running))) * (at_once > 1)
-    packing = _packing_bytes(width) * method.compiled * running
+    packing = packing_bytes(width) * method.compiled * running
     threads = min(threads, 1 + int(max(0, room - passing) // max(1, packing)))
     return Plan(
         "covariance",
@@ -69,17 +69,12 @@ def _method(demand: Demand, spare: float) -> Method:
 
 def _least_task_bytes(demand: Demand) -> float:
     rows = costs.TALL_BLOCK_ROWS
-    return 2 * demand.source.reading_bytes(rows, rows) + _packing_bytes(demand.feed.width)
-
-
-def _packing_bytes(width: int) -> int:
-    """A packed run in float32, and one in float64 for the rows that float32 declines."""
-    return 8 * width * depth_for(width, is_compiled=True)
+    return 2 * demand.source.reading_bytes(rows, rows) + packing_bytes(demand.feed.width)
 
 
 def _working_bytes(demand: Demand, method: Method, block_rows: int) -> float:
     width = demand.feed.width
-    own = _packing_bytes(width) if method.compiled else 4 * width**2 * method.rounded
+    own = packing_bytes(width) if method.compiled else 4 * width**2 * method.rounded
     return own + demand.block_bytes(block_rows)
 
 

@@ -122,8 +122,12 @@ class _GramSolver:
         return Pass.over(self.run, title, self.feed, self.plan.slots, reads)
 
     def _sums(self, name: str, weights: Array, rounded: bool) -> GramSums:
+        method = replace(self.plan.method, rounded=rounded)
+
         def work_on(columns: range) -> ColumnWork:
-            return partial(gram_sums, self._standardiser(columns, weights), rounded)
+            return partial(
+                gram_sums, self._standardiser(columns, weights), method, self.plan.threads
+            )
 
         with self._pass("Gram matrix") as one_pass:
             return one_pass.fold(name, self.reader.waves(one_pass, work_on), merge_sums)

@@ -11,6 +11,7 @@ from streampca.engine.fit import costs
 from streampca.engine.fit.plan import Demand, Plan, solve_seconds
 from streampca.moments.accumulator import Method
 from streampca.moments.preprocess import sees_whole_rows
+from streampca.moments.product import packing_bytes
 from streampca.solvers.eigen import solve_bytes
 from streampca.solvers.krylov import block_for
 
@@ -45,22 +46,27 @@ def plan_gram(demand: Demand) -> Plan:
     solving = solve_bytes(rows, demand.count, room - matrix)
     need = max(task + waiting, matrix + max(_images_bytes(demand) + blocks, solving))
 
+    if compiled := demand.is_worth_compiling(rows, room - need - task):
+        base, room = base + costs.COMPILER_BYTES, room - costs.COMPILER_BYTES
+
     cuts = Cuts.of(source, max(1, rows), most_rows=costs.STAGING_TASK_BYTES / source.row_bytes)
     staging = _staging(demand, cuts, room - need) if is_staged else _Staging()
     need, task = need + staging.held + staging.reader, max(task, staging.reader)
-    slots = 1 + int(max(0, room - need) // task)
+    slots, running, threads = demand.sharing(1 + int(max(0, room - need) // task), task_count, rows)
     each_value = rows / costs.DENSE_RATE + costs.GRAM_SECONDS_PER_VALUE
     computing = rows * width * each_value + solve_seconds(rows, demand.count)
     rounded = demand.may_round and rows >= costs.GRAM_FLOAT32_ROWS and bool(demand.count)
     return Plan(
         "gram",
-        Method(demand.settings.missing, diagonal=True, rounded=rounded),
+        Method(demand.settings.missing, diagonal=True, rounded=rounded, compiled=compiled),
         cuts,
         streaming_rows(source),
         slots,
-        memory=base + need + (demand.busy(slots, task_count) - 1) * task,
+        memory=base + need + (running - 1) * task + running * (threads - 1) * packing_bytes(rows),
         passes=staging.passes,
         seconds=staging.passes * demand.read_seconds + computing,
+        threads=threads,
+        busy=min(running * threads, demand.resources.threads),
         column_tasks=task_count,
         staged_columns=staging.columns,
     )

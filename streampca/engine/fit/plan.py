@@ -119,7 +119,12 @@ class Demand:
         values = self.source.shape[0] * self.feed.width
         is_large = values >= costs.LEAST_COMPILED_VALUES
         is_large |= values * size >= costs.LEAST_COMPILED_OPERATIONS
-        return is_large and self.is_dense and room >= costs.COMPILER_BYTES and vector_bytes() > 0
+        return (
+            is_large
+            and (self.is_dense or size != self.feed.width)
+            and room >= costs.COMPILER_BYTES
+            and vector_bytes() > 0
+        )
 
     def sharing(self, slots: int, task_count: int, size: int) -> tuple[int, int, int]:
         """For tasks that each hold sums of some size: their slots, how many run, and their threads.

@@ -73,10 +73,21 @@ class Builder(ir.IRBuilder):
             pointer = self.gep(pointer, [_index(offset)])
         return pointer
 
+    def bytes_on(self, pointer: Value, offset: Value) -> Value:
+        return self.bitcast(self.at(self.bitcast(pointer, BYTE.as_pointer()), offset), pointer.type)
+
     def read(self, address: Value, lanes: int) -> Value:
         """A vector, from an address that need not be aligned."""
         vector = ir.VectorType(address.type.pointee, lanes)
         return self.load(self.bitcast(address, vector.as_pointer()), align=1)
+
+    def gather(self, address: Value, stride: Value, lanes: int) -> Value:
+        """A vector of values that lie `stride` bytes apart."""
+        vector = ir.VectorType(address.type.pointee, lanes)(None)
+        for lane in range(lanes):
+            one = self.load(self.bytes_on(address, self.times(lane, stride)), align=1)
+            vector = self.insert_element(vector, one, INT32(lane))
+        return vector
 
     def write(self, vector: Value, address: Value) -> None:
         self.store(vector, self.bitcast(address, vector.type.as_pointer()), align=1)

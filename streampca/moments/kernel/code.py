@@ -21,6 +21,8 @@ from streampca.moments.kernel.shape import TILE_VECTORS, Shape
 _CACHE_LINE = 64
 # Past this width the scatter is out of the nearest caches, so each tile of it is asked for early.
 _CACHED_WIDTH = 256
+# The packed panels that are visited together take this much, so that they stay in the second cache.
+_GROUP_BYTES = 2**19
 # A 64-bit integer without these low bits is exact in float64.
 _LOW_BITS = 0x7FF
 
@@ -30,8 +32,9 @@ class Arguments(NamedTuple):
 
     scatter: Value
     block: Value
-    #: The bytes from one row to the next, and the number of rows.
-    stride: Value
+    #: The bytes from one row to the next, and from one column to the next; the number of rows.
+    row_stride: Value
+    column_stride: Value
     count: Value
     noise: Value
     factors: Value
@@ -44,13 +47,13 @@ class Arguments(NamedTuple):
 
 def module_for(shape: Shape) -> Any:
     module, real, double = ir.Module(), type_of(shape.real).as_pointer(), DOUBLE.as_pointer()
-    byte = BYTE.as_pointer()
-    types = Arguments(double, byte, INDEX, INDEX, real, real, real, double, real, byte)
+    byte, stored = BYTE.as_pointer(), type_of(shape.stored).as_pointer()
+    types = Arguments(double, stored, INDEX, INDEX, INDEX, real, real, real, double, real, byte)
     b = Builder.of_function(module, "add_rows", INDEX, list(types))
     given = Arguments(*b.function.args)
     with b.each(0, given.count, shape.depth) as first:
         run = given._replace(
-            block=b.at(given.block, b.times(first, given.stride)),
+            block=b.bytes_on(given.block, b.times(first, given.row_stride)),
             count=b.least(b.minus(given.count, first), shape.depth),
             noise=b.at(given.noise, first),
             factors=b.at(given.factors, first),
@@ -84,16 +87,12 @@ def _pack_panel(b: Builder, shape: Shape, run: Arguments, number: Value, columns
     )
     packed = b.at(run.scratch, b.times(start, shape.depth))
     with b.each(0, run.count) as row:
-        stored = b.at(run.block, b.times(row, run.stride))
-        stored = b.at(b.bitcast(stored, type_of(shape.stored).as_pointer()), start)
-        for line in range(0, shape.panel, _CACHE_LINE // shape.stored.itemsize):
-            b.prefetch(b.at(stored, shape.panel + line))
+        stored = b.bytes_on(run.block, b.times(row, run.row_stride))
         noise = b.repeated(b.at(run.noise, row), lanes) if shape.real.itemsize == 4 else None
         factor = b.repeated(b.at(run.factors, row), lanes) if shape.is_weighted else None
         for at in vectors:
-            # Only the row's own bytes are read. The lanes past its end are zeros.
-            raw = b.read(b.at(stored, at), min(lanes, columns - at))
-            values = _shifted(b, shape, b.shuffled(raw, list(range(lanes))), far[at])
+            raw = _read_stored(b, shape, run, stored, b.plus(start, at), min(lanes, columns - at))
+            values = _shifted(b, shape, raw, far[at])
             if noise:
                 values = b.fsub(values, b.multiply_add(noise, dither[at], near[at]))
             values = b.fmul(values, factor) if factor else values
@@ -107,6 +106,18 @@ def _pack_panel(b: Builder, shape: Shape, run: Arguments, number: Value, columns
     for at in vectors:
         for row, total in enumerate(totals[at]):
             b.write(b.load(total), _run_totals(b, shape, run, row, b.plus(start, at)))
+
+
+def _read_stored(
+    b: Builder, shape: Shape, run: Arguments, row: Value, column: Value, count: int
+) -> Value:
+    """Only the row's own bytes are read. The lanes past `count` are zeros."""
+    if not shape.is_contiguous:
+        first = b.bytes_on(row, b.times(column, run.column_stride))
+        return b.shuffled(b.gather(first, run.column_stride, count), list(range(shape.lanes)))
+    if shape.panels > 1:  # The next panel, which the processor would not foresee.
+        b.prefetch(b.at(row, column, shape.panel))
+    return b.shuffled(b.read(b.at(row, column), count), list(range(shape.lanes)))
 
 
 def _shifted(b: Builder, shape: Shape, raw: Value, shift: Value) -> Value:
@@ -151,27 +162,31 @@ def _add_totals(b: Builder, shape: Shape, run: Arguments) -> None:
 
 
 def _multiply(b: Builder, shape: Shape, run: Arguments) -> None:
-    """Go down each panel's columns of the scatter, from the diagonal, a tile at a time."""
+    """Go down the scatter from its diagonal, a group of panels at a time, and a tile at a time."""
     most_vectors = min(TILE_VECTORS, ceil_div(shape.width, shape.lanes))
     tiles = [_tile(b.module, shape, vectors) for vectors in range(1, most_vectors + 1)]
-    with b.each(0, shape.panels) as number:
-        start = b.times(number, shape.panel)
-        is_own = b.icmp_unsigned("!=", b.load(b.at(run.is_own, number)), BYTE(0))
-        with b.if_then(is_own), b.each(start, shape.width, shape.tile_rows) as top:
-            inside = b.urem(top, INDEX(shape.panel))
-            arguments = [
-                b.at(run.scratch, b.times(b.minus(top, inside), shape.depth), inside),
-                b.at(run.scratch, b.times(start, shape.depth)),
-                run.count,
-                b.at(run.scatter, b.times(top, shape.width), start),
-                b.minus(shape.width, top),
-                b.minus(shape.width, start),
-            ]
-            # A tile on the diagonal needs only the vectors up to it.
-            last_vector = b.least(b.udiv(b.minus(top, start), INDEX(shape.lanes)), len(tiles) - 1)
-            for at, tile in enumerate(tiles):
-                with b.if_then(b.icmp_signed("==", last_vector, INDEX(at))):
-                    b.call(tile, arguments)
+    group = shape.panel * max(1, _GROUP_BYTES // (shape.panel * shape.depth * shape.real.itemsize))
+    with (
+        b.each(0, shape.width, group) as first,
+        b.each(first, shape.width, shape.tile_rows) as top,
+        b.each(first, b.least(b.plus(first, group), b.plus(top, 1)), shape.panel) as left,
+    ):
+        is_own = b.load(b.at(run.is_own, b.udiv(left, INDEX(shape.panel))))
+        inside = b.urem(top, INDEX(shape.panel))
+        arguments = [
+            b.at(run.scratch, b.times(b.minus(top, inside), shape.depth), inside),
+            b.at(run.scratch, b.times(left, shape.depth)),
+            run.count,
+            b.at(run.scatter, b.times(top, shape.width), left),
+            b.minus(shape.width, top),
+            b.minus(shape.width, left),
+        ]
+        # A tile on the diagonal needs only the vectors up to it.
+        last_vector = b.least(b.udiv(b.minus(top, left), INDEX(shape.lanes)), len(tiles) - 1)
+        for at, tile in enumerate(tiles):
+            is_it = b.icmp_signed("==", last_vector, INDEX(at))
+            with b.if_then(b.and_(is_it, b.icmp_unsigned("!=", is_own, BYTE(0)))):
+                b.call(tile, arguments)
 
 
 def _tile(module: Any, shape: Shape, vectors: int) -> Any:

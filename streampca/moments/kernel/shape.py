@@ -35,6 +35,8 @@ def vector_bytes() -> int:
 class Shape:
     width: int
     stored: np.dtype
+    #: Whether a row's values lie side by side. If not, they are gathered one by one.
+    is_contiguous: bool
     #: The type of the products. Only float32 ones are dithered.
     real: np.dtype
     is_weighted: bool
