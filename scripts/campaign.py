@@ -19,6 +19,7 @@ from joblib import Parallel, delayed
 from scipy import sparse
 
 from streampca import StreamingPCA
+from streampca.engine.fit import costs, look
 
 #: Every so many seeds, a case is large enough for float32 products.
 LARGE_EVERY = 8
@@ -57,6 +58,8 @@ def _between(random, low, high):
 def _values(random, rows, columns, kind, conditioning):
     if kind == "binary":
         return (random.random((rows, columns)) < random.uniform(0.02, 0.9, columns)).astype(float)
+    if kind == "rare flags":
+        return (random.random((rows, columns)) < 10 ** random.uniform(-3.5, -1, columns)) * 1.0
     if kind == "counts":
         return random.poisson(random.gamma(1, 3, columns) * random.gamma(4, 0.25, (rows, 1))) * 1.0
     size = min(rows, columns)
@@ -212,6 +215,30 @@ def draw(seed):
     return case
 
 
+def draw_float32(seed):
+    """Fewer rows than float32 is really used for, which makes its errors larger."""
+    random = np.random.default_rng([22, seed])
+    rows, columns = _between(random, 3000, 30_000), _between(random, 17, 120)
+    if by_gram := seed % 5 == 0:
+        rows, columns = _between(random, 40, 300), _between(random, 1000, 6000)
+    traits = {"kind": _pick(random, [*KINDS, "binary", "counts", "rare flags"])}
+    traits |= {"order": _pick(random, ORDERS), "conditioning": round(random.uniform(0, 3), 1)}
+    X = _values(random, rows, columns, traits["kind"], traits["conditioning"])
+    X = _ordered(random, X, traits["order"])
+    X = _stored(random, X, _pick(random, ["f4"] * 6 + ["i2", "f2"]), traits, random.random() < 0.8)
+    case = Case(seed, X, _pick(random, ["array", "array", "npy", "hdf5"]), {}, traits=traits)
+    case.options = _options(random, case, large=True) | {"solver": "gram" if by_gram else "auto"}
+    if not by_gram and random.random() < 0.4:
+        case.options["n_components"] = _pick(random, [0.5, 0.9, 0.99, columns])
+    return case
+
+
+def try_float32_always():
+    """At any size, and with no look at the data: only the check at the solve keeps the promise."""
+    costs.LEAST_FLOAT32_VALUES = costs.LEAST_COMPILED_VALUES = costs.GRAM_FLOAT32_ROWS = 0
+    look._looks_safe = lambda *_: True
+
+
 def as_input(case, folder):
     """A function that gives the case's rows in its form, each time that it is called."""
     random, X = np.random.default_rng(case.seed), case.X
@@ -287,9 +314,11 @@ def peers(case, true, count):
         yield f"scikit-learn {type(peer).__name__}: variances", np.nan_to_num(error, nan=np.inf)
 
 
-def errors_of(seed, with_peers):
+def errors_of(seed, with_peers, in_float32=False):
     """Each error of a case, by the name of its row in the table."""
-    case = draw(seed) if seed % PITFALL_EVERY else draw_pitfall(seed)
+    if in_float32:
+        try_float32_always()
+    case = (draw_float32 if in_float32 else draw if seed % PITFALL_EVERY else draw_pitfall)(seed)
     counted, weights, true = truth_of(case)
     if not true.variances[0]:  # Rounded to its type, it has no variance left.
         return {}
@@ -301,7 +330,9 @@ def errors_of(seed, with_peers):
     if not max(errors.values()) <= 1:
         print(f"BROKEN {case}: {errors}", flush=True)
     summary = pca.summary_
-    path = f"{summary['solver']}, {summary['precision']}"
+    path = f"{summary['solver']}, {summary.get('gram_precision', summary['precision'])}"
+    if path.endswith("float32") and case.traits["kind"] in ("binary", "counts", "rare flags"):
+        errors["exact (counts and flags, float32)"] = errors["exact"]
     path += ", pass repeated" * (summary["solver"] == "covariance" and summary["passes"] > 1)
     errors[f"exact ({path})"] = errors["exact"]
     others = dict(peers(case, true, pca.n_components_)) if with_peers else {}
@@ -317,9 +348,10 @@ def main():
     parser.add_argument("--step", type=int, default=1, help="from one seed to the next")
     parser.add_argument("--jobs", type=int, default=-1, help="the processes; all cores by default")
     parser.add_argument("--peers", action="store_true")
+    parser.add_argument("--float32", action="store_true", help="cases that all try float32 first")
     arguments, found = parser.parse_args(), defaultdict(list)
     seeds = range(arguments.first, 2**62, arguments.step)[: arguments.cases]
-    work = (delayed(errors_of)(seed, arguments.peers) for seed in seeds)
+    work = (delayed(errors_of)(seed, arguments.peers, arguments.float32) for seed in seeds)
     for errors in Parallel(n_jobs=arguments.jobs)(work):
         for name, error in errors.items():
             found[name].append(error)

@@ -103,3 +103,11 @@ def test_a_model_holds_no_row(solver, rows):
     StreamingPCA(1, solver=solver).fit(values).save("m.h5")
     with h5py.File("m.h5") as file:
         assert not np.isin(file["sums/origin"][...], values).any()
+
+
+@pytest.mark.parametrize("count", [5, 200_000])
+def test_a_batch_that_would_overflow_is_refused_at_once(count):
+    pca = StreamingPCA(2).partial_fit(X)
+    with pytest.raises(InputError, match="overflow"):
+        pca.partial_fit(make_data(count, 6) * 1e200)
+    assert_exact(pca, X)

@@ -20,9 +20,12 @@ from streampca.moments.missing import absent_values, left_out_of_block
 from streampca.moments.moments import merge
 from streampca.moments.summariser import Summariser
 
-_BLOCK_ROWS = 2048
+# Batches wait until they have this many rows and bytes, which pays for setting up their sum.
+_BLOCK_ROWS, _WAITING_BYTES = 2048, 8 * MIB
 # A larger batch is worth a pass on all the cores, unless it has too few rows to fill a block.
 _SMALL_BYTES, _SHORT_BYTES = 4 * MIB, 64 * MIB
+# Below this sum of squares, no number of batches will overflow.
+_MODERATE = 1e290
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,10 @@ class Pending:
         # The kernel's start is won back only by a long stream.
         is_long = self.sums.moments.rows * recipe.width >= costs.LEAST_COMPILED_VALUES / 4
         method = Method(recipe.settings.missing, compiled=is_long and vector_bytes() > 0)
-        summariser = Summariser(recipe.width, method, block_rows=1)
+        summariser = Summariser(recipe.width, method, _BLOCK_ROWS)
         with blas_threads(1):
-            summariser.add(self.buffer.joined())
+            for rows in self.buffer.runs:
+                summariser.add(rows)
             more = summariser.result()
             moments = merge(more, self.sums.moments, recipe.settings.missing, consume=True)
         return replace(self.sums, moments=moments)
@@ -67,16 +71,19 @@ class Pending:
                 pending = Pending(
                     pending.sums, pending.buffer.plus(rows), pending.counted + counted
                 )
-        return pending if pending.buffer.rows < _BLOCK_ROWS else Pending(pending.summed())
+        is_full = pending.buffer.rows >= max(_BLOCK_ROWS, _WAITING_BYTES / source.row_bytes)
+        return Pending(pending.summed()) if is_full or len(pending.buffer.runs) >= _BLOCK_ROWS else pending
 
     def _counted(self, rows: Rows) -> int | None:
         """The rows that will count; None unless they have values in just the sums' columns."""
         seen, values = self.sums.moments.seen, rows.values
         if rows.weights is not None and not rows.weights.all():
             return None
-        if seen.all() and np.isfinite(values.data if is_sparse(values) else values).all():
-            return len(rows)
-        if is_sparse(values):
+        stored = values.data if is_sparse(values) else values
+        with np.errstate(over="ignore", invalid="ignore"):
+            if seen.all() and (stored.dtype.kind != "f" or float(np.vdot(stored, stored)) < _MODERATE):
+                return len(rows)
+        if is_sparse(values) or (np.abs(values) > np.float64(_MODERATE) ** 0.5).any():
             return None
         numbers = range(rows.first, rows.first + len(rows))
         if not (absent := absent_values(values, numbers)).compress(~seen, 1).all():

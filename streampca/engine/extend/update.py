@@ -12,6 +12,7 @@ from streampca.engine.fit.covariance import accumulate
 from streampca.engine.fit.plan import Demand
 from streampca.engine.fit.planned import PlannedFit, entry_for
 from streampca.model.ledger import Entry, Ledger, Segment
+from streampca.model.model import check_overflow
 from streampca.model.sums import Sums
 from streampca.sources.input import Input, Reading, stamp_of
 from streampca.sources.source import Span
@@ -111,6 +112,7 @@ class Extension:
         if fit.plan.in_place and not self.owned:
             start = replace(start, scatter=start.scatter.copy())
         summed = accumulate(self.run, fit, start)
+        check_overflow(recipe, summed.moments)
         self.sums = replace(self.sums, moments=replace(summed.moments, first_row=None))
         self.rows_added += feed.source.shape[0]
         self.added += [one.name for one in feed.source.inputs]

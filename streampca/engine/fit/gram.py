@@ -36,6 +36,7 @@ def solve_by_gram(run: Run, fit: PlannedFit) -> tuple[Sums, Model]:
     with fit.feed.explaining():
         if fit.plan.method.rounded and not run.checkpoint.get("float64"):
             found = solver.attempt(rounded=True)
+        run.notes["gram_precision"] = "float32" if found else "float64"
         if found is None:
             run.checkpoint.put({"float64": True}, replacing=("gram True True", "gram True False"))
             found = solver.attempt(rounded=False)
@@ -65,15 +66,8 @@ class _GramSolver:
         resident = self.run.resources.resident + self.feed.source.library_bytes
         room = self.plan.budget - resident - sums.matrix.nbytes
         spare = block_for(wanted.fixed) - wanted.fixed if rounded and wanted.fixed else 0
-        with blas_threads(self.threads):
-            rough = leading(
-                sums.matrix,
-                np.ones(self.rows),
-                wanted,
-                room,
-                spare,
-                workers=self.run.resources.threads,
-            )
+        workers = self.run.resources.threads
+        rough = leading(sums.matrix, np.ones(self.rows), wanted, room, spare, workers)
         count = wanted.count(rough.values) or wanted.limit
         self._check_room(len(rough.vectors), room)
         vectors = np.pad(rough.vectors, ((0, max(0, count - len(rough.vectors))), (0, 0)))
