@@ -34,6 +34,8 @@ class Workload:
     peers: tuple[str, ...] = _TALL
     storage: dict = field(default_factory=dict)
     k: int = 16
+    #: What streampca is asked for, if not k. A peer is never asked for more than k.
+    own_k: float | None = None
 
     def path(self, folder):
         return write(self.data, folder / self.file, **self.storage)
@@ -49,21 +51,26 @@ class Workload:
 
 TABLE = Dense(1_000_000, 256)
 NINE = {
-    "narrow": Workload("narrow.h5", Dense(8_000_000, 32), 3),
-    "table": Workload("table.h5", TABLE, 2),
-    "gzip": Workload("gzip.h5", TABLE, 2.3, storage={"shuffle": True, "compression": "gzip"}),
-    "zarr": Workload("table.zarr", TABLE, 1.8),
-    "embeddings": Workload("embeddings.h5", Dense(330_000, 768), 1.6),
+    "narrow": Workload("narrow.h5", Dense(8_000_000, 32), 4),
+    "table": Workload("table.h5", TABLE, 2.2),
+    "gzip": Workload("gzip.h5", TABLE, 3.3, storage={"shuffle": True, "compression": "gzip"}),
+    "zarr": Workload("table.zarr", TABLE, 1.7),
+    "embeddings": Workload("embeddings.h5", Dense(330_000, 768), 2),
     "broad": Workload(
-        "broad.h5", Dense(60_000, 4096), 3, ("scanpy", "sklearnex", "dask_ml", "in_memory")
+        "broad.h5", Dense(60_000, 4096), 3.1, ("scanpy", "sklearnex", "dask_ml", "in_memory")
     ),
     "sparse": Workload("sparse.h5ad", Sparse(400_000, 2000, 0.066), 3.5, ("scanpy", "in_memory")),
-    "wide": Workload("wide.h5", Dense(2000, 120_000), 6, ("xeofs", "dask_ml", "in_memory")),
-    "project": Workload("table.h5", TABLE, 2, ("loop_project",)),
+    "wide": Workload("wide.h5", Dense(2000, 120_000), 8, ("xeofs", "dask_ml", "in_memory")),
+    "project": Workload("table.h5", TABLE, 2.5, ("loop_project",)),
 }
 MORE = {
+    "default-table": Workload("table.h5", TABLE, 2, ("scanpy", "sklearnex"), own_k=0.99),
+    "default-embeddings": Workload(
+        "embeddings.h5", Dense(330_000, 768), 1.7, ("scanpy", "sklearnex"), own_k=0.99
+    ),
+    "int16": Workload("int16.h5", Dense(1_000_000, 256, "i2"), 3.5, ("scanpy", "sklearnex")),
     "float64": Workload(
-        "float64.h5", Dense(1_000_000, 256, "f8"), 1.5, ("scanpy", "sklearnex", "in_memory")
+        "float64.h5", Dense(1_000_000, 256, "f8"), 2.8, ("scanpy", "sklearnex", "in_memory")
     ),
     "netcdf": Workload(
         "grid.nc",
@@ -93,7 +100,8 @@ def _limit_seconds(name, workload, path):
 
 def _run(name, workload, path, tool):
     batches = workload.batches(tool) if tool in workload.peers else (None,)
-    found = in_own_process(tool, path, workload.k, batches=batches)
+    k = workload.k if tool in workload.peers else workload.own_k or workload.k
+    found = in_own_process(tool, path, k, batches=batches)
     if "failure" in found:
         print_row(name, TITLES[tool], found["failure"], "", "", "")
         return None
@@ -102,7 +110,7 @@ def _run(name, workload, path, tool):
     )
     if "error" not in result:
         true = true_variances(workload.data, path, workload.k)
-        result["error"] = np.abs(result["variances"] / true - 1).max()
+        result["error"] = np.abs(result["variances"][: workload.k] / true - 1).max()
     peak = f"{found['peak'] / 1e6:,.0f}" if found["peak"] else ""
     note = f"batches of {found['batch']:,}" if found["batch"] else ""
     note = f"{result['passes']} passes" if result.get("passes", 1) > 1 else note

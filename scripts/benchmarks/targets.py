@@ -1,6 +1,7 @@
 """Latency, scaling, updates, memory and the cluster. Each case prints its figure and its target."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from benchmarks.headline import MORE, NINE, TABLE
 from benchmarks.measure import best_seconds, command, in_own_process, print_head, print_row
 from streampca import StreamingPCA
 
+_AT_START = re.compile(r"_compiled \(|importlib|numba")
+
 
 def _ratio(ours, theirs, peer):
     return f"{ours:.3g} s; {peer} {theirs:.3g} s: {theirs / ours:.2f}×"
@@ -24,22 +27,48 @@ def _ten_tables(folder):
     return write(replace(TABLE, rows=10 * TABLE.rows), folder / "ten-tables.h5")
 
 
-def float64_products(folder):
+def update(folder):
     table = NINE["table"]
     path = table.path(folder)
     peer = min(
         in_own_process(tool, path, 16, batches=table.batches(tool)).get("seconds", 99)
         for tool in ("scanpy", "sklearnex")
     )
-    for title, tool, k in (
-        ("the default k", "streampca", 0.99),
-        ("update", "streampca_update", 16),
-    ):
-        yield (
-            f'"table" with {title}',
-            _ratio(in_own_process(tool, path, k)["seconds"], peer, "the fastest peer"),
-            "1×",
-        )
+    ours = in_own_process("streampca_update", path, 16)["seconds"]
+    yield '"table" by `update`', _ratio(ours, peer, "the fastest peer"), "1.3×"
+
+
+def medium_batches(folder):
+    from sklearnex.preview.decomposition import IncrementalPCA
+
+    batches = np.split(Dense(1_600_000, 60).whole(), 400)
+    ours, theirs = (
+        best_seconds(lambda kind=kind: _fed(kind(16), batches), 5)
+        for kind in (StreamingPCA, IncrementalPCA)
+    )
+    yield "`partial_fit`, 400 batches of 4,000 × 60", _ratio(ours, theirs, "sklearnex"), "2×"
+
+
+def _fed(pca, batches):
+    for batch in batches:
+        pca.partial_fit(batch)
+    return pca.components_
+
+
+def gil(folder):
+    """The share of the tasks' time in which they hold the GIL, from py-spy's samples."""
+    for name in [name for name in NINE if name != "project"]:
+        fit = f"for _ in range(3): StreamingPCA(16, workers=1).fit({NINE[name].path(folder)!r})"
+        program = [sys.executable, "-c", f"from streampca import StreamingPCA\n{fit}"]
+        samples = []
+        for only in ["--gil"], []:
+            options = ["--format", "raw", "--rate", "500", "-o", folder / "stacks", *only]
+            subprocess.run(["py-spy", "record", *options, "--", *program], capture_output=True)
+            stacks = (folder / "stacks").read_text().splitlines()
+            # A kernel is compiled, and a library is imported, only once.
+            own = [one for one in stacks if "_work (" in one and not _AT_START.search(one)]
+            samples.append(sum(int(one.rpartition(" ")[2]) for one in own))
+        yield f'the GIL, in the tasks of "{name}"', f"{samples[0] / samples[1]:.1%}", "2%"
 
 
 def in_memory(folder):
@@ -53,13 +82,9 @@ def in_memory(folder):
 def small_batches(folder):
     batches = np.split(Dense(100_000, 256).whole(), 1000)
 
-    def feed(pca):
-        for batch in batches:
-            pca.partial_fit(batch)
-        return pca.components_
-
     ours, theirs = (
-        best_seconds(lambda kind=kind: feed(kind(16))) for kind in (StreamingPCA, IncrementalPCA)
+        best_seconds(lambda kind=kind: _fed(kind(16), batches))
+        for kind in (StreamingPCA, IncrementalPCA)
     )
     yield (
         "`partial_fit`, 1,000 batches of 100 × 256",
@@ -109,7 +134,7 @@ def ten_times_the_rows(folder):
     yield (
         "the command's peak on the two",
         f"{small / 1e6:.0f} and {large / 1e6:.0f} MB",
-        "300 MB, and ±10%",
+        "200 MB, and ±10%",
     )
 
 
@@ -187,7 +212,7 @@ def memory(folder):
 
 
 CASES = (
-    *(float64_products, in_memory, small_batches, one_row, start_up, two_workers),
+    *(update, medium_batches, gil, in_memory, small_batches, one_row, start_up, two_workers),
     *(ten_times_the_rows, cluster, huge_plan, long_ledger, memory),
 )
 

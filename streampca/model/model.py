@@ -246,12 +246,20 @@ def _check_range(recipe: Recipe, moments: Moments, columns: Array) -> None:
     # Squares that have vanished matter only where nothing larger is beside them.
     tiny = small & ((squares > 0) | ((sizes > 0) & (sizes < _LEAST_SQUARES**0.5)))
     tiny &= recipe.settings.scale or small.all()
-    for wrong, verb in ((~np.isfinite(squares), "overflow"), (tiny, "underflow")):
-        if wrong.any():
-            raise InputError(
-                f"The squares of {listing(map(recipe.features.describe, columns[wrong][:6]))} "
-                f"{verb} float64. Rescale the data, or mark fill values as NaN."
-            )
+    check_overflow(recipe, moments)
+    _refuse_squares(recipe, columns[tiny], "underflow")
+
+
+def check_overflow(recipe: Recipe, moments: Moments) -> None:
+    _refuse_squares(recipe, recipe.columns(moments.seen)[~np.isfinite(moments.squares)], "overflow")
+
+
+def _refuse_squares(recipe: Recipe, columns: Array, verb: str) -> None:
+    if len(columns):
+        raise InputError(
+            f"The squares of {listing(map(recipe.features.describe, columns[:6]))} {verb} float64. "
+            "Rescale the data, or mark fill values as NaN."
+        )
 
 
 def assemble(recipe: Recipe, moments: Moments, eigen: Eigen, solver: str) -> Model:

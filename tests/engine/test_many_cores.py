@@ -25,7 +25,8 @@ def plan(shape, workers, memory="64GB"):
 def test_sixty_four_workers_are_kept_busy_in_little_memory(shape):
     many = plan(shape, 64)
     assert many.busy >= 48
-    assert many.memory < max(2e9, 24 * 8 * min(shape) ** 2)
+    assert min(many.slots, 64) * 8 * min(shape) ** 2 <= max(2**29, 8 * 8 * min(shape) ** 2)
+    assert many.memory < 4e9
     assert many.shape == plan(shape, 1).shape
 
 

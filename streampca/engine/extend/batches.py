@@ -72,7 +72,11 @@ class Pending:
                     pending.sums, pending.buffer.plus(rows), pending.counted + counted
                 )
         is_full = pending.buffer.rows >= max(_BLOCK_ROWS, _WAITING_BYTES / source.row_bytes)
-        return Pending(pending.summed()) if is_full or len(pending.buffer.runs) >= _BLOCK_ROWS else pending
+        return (
+            Pending(pending.summed())
+            if is_full or len(pending.buffer.runs) >= _BLOCK_ROWS
+            else pending
+        )
 
     def _counted(self, rows: Rows) -> int | None:
         """The rows that will count; None unless they have values in just the sums' columns."""
@@ -81,7 +85,9 @@ class Pending:
             return None
         stored = values.data if is_sparse(values) else values
         with np.errstate(over="ignore", invalid="ignore"):
-            if seen.all() and (stored.dtype.kind != "f" or float(np.vdot(stored, stored)) < _MODERATE):
+            if seen.all() and (
+                stored.dtype.kind != "f" or float(np.vdot(stored, stored)) < _MODERATE
+            ):
                 return len(rows)
         if is_sparse(values) or (np.abs(values) > np.float64(_MODERATE) ** 0.5).any():
             return None

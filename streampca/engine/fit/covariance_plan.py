@@ -75,7 +75,9 @@ def _least_task_bytes(demand: Demand) -> float:
 def _working_bytes(demand: Demand, method: Method, block_rows: int) -> float:
     width = demand.feed.width
     own = packing_bytes(width) if method.compiled else 4 * width**2 * method.rounded
-    return own + demand.block_bytes(block_rows)
+    # The kernel reads values as they are stored. Anything else first makes them float64.
+    is_direct = method.compiled and not demand.feed.steps and demand.settings.missing != "mean"
+    return own + demand.block_bytes(block_rows, demand.source.dtype.itemsize if is_direct else 8)
 
 
 def _least_task_rows(demand: Demand) -> int:

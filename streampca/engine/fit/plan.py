@@ -144,7 +144,7 @@ class Demand:
         base = self.resources.resident + self.source.library_bytes + own
         return base, int(self.resources.usable) - base
 
-    def block_bytes(self, rows: int) -> float:
+    def block_bytes(self, rows: int, value_bytes: int = 8) -> float:
         """The buffers that a block passes through after it is read."""
         copies = (
             costs.BLOCK_COPIES
@@ -152,7 +152,7 @@ class Demand:
             + costs.SELECTING_COPIES * (self.feed.columns is not None)
             + costs.FILLING_COPIES * (self.settings.missing == "mean")
         )
-        row = 8 * self.feed.width if self.is_dense else self.source.row_bytes
+        row = value_bytes * self.feed.width if self.is_dense else self.source.row_bytes
         size = min(rows, self.source.shape[0]) * row * copies
         return size + min(2 * size, costs.PAGE_SLACK)
 
