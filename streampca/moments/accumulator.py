@@ -86,8 +86,9 @@ class Accumulator:
         from streampca.moments.sparse import add_sparse_product
 
         with np.errstate(invalid="ignore", over="ignore"):
-            if (found := add_sparse_product(self._settled.scatter, block, weights)) is None:
-                return 0
+            found = add_sparse_product(self._settled.scatter, block, weights, self._threads)
+        if found is None:
+            return 0
         self._keep(Closed(*found, float(block.shape[0] if weights is None else weights.sum())))
         return block.shape[0]
 

@@ -8,12 +8,13 @@ import numpy as np
 from streampca.arrays import Array
 from streampca.errors import require
 
-_compiled = require("numba", "Sparse input").njit(nogil=True, cache=True, fastmath={"contract"})
+numba = require("numba", "Sparse input")
+compiled = numba.njit(nogil=True, cache=True, fastmath={"contract"})
 # The bytes of a dense operand that are kept in cache while every row visits them.
 _TILE_BYTES = 2**18
 # Equal values round the same way each time that they are added, so the error of a sum grows with
 # its length. Terms are gathered in a partial sum, which joins the total after about this many.
-_CHAIN = 256
+CHAIN = 256
 # A column with no more values than this in a block adds straight to the total, which is cheaper.
 _FEW = 32
 # Moving a partial row of the product costs as much as one value's visit for every so many entries.
@@ -22,14 +23,14 @@ _ENTRIES_PER_VISIT = 32
 _VALUES_PER_VISIT, _LEAST_BAND, _MOST_BAND = 6, 48, 256
 
 
-@_compiled
+@compiled
 def column_totals(
     pointers: Array, indices: Array, data: Array, weights: Array, width: int
 ) -> Array:
     """For each column: the weight of its stored values, their sum, their squares, their count."""
     totals = np.zeros((width, 4))
     # Full partial sums are set aside in a list, since most of a wide block's columns have none.
-    owners, partials = np.empty(len(data) // _CHAIN, np.int64), np.empty((len(data) // _CHAIN, 4))
+    owners, partials = np.empty(len(data) // CHAIN, np.int64), np.empty((len(data) // CHAIN, 4))
     listed = 0
     for row in range(len(weights)):
         weight = weights[row]
@@ -39,7 +40,7 @@ def column_totals(
             totals[column, 1] += weight * value
             totals[column, 2] += weight * value * value
             totals[column, 3] += 1
-            if totals[column, 3] == _CHAIN:
+            if totals[column, 3] == CHAIN:
                 owners[listed] = column
                 for kind in range(4):
                     partials[listed, kind], totals[column, kind] = totals[column, kind], 0
@@ -50,31 +51,47 @@ def column_totals(
     return totals
 
 
-@_compiled
+@compiled
 def _move(partial: Array, total: Array, length: int) -> None:
     for at in range(length):
         total[at] += partial[at]
         partial[at] = 0
 
 
-@_compiled
+def band_height(size: int, rows: int, values: int) -> int:
+    """The rows of the product that `add_lower_product` works on at a time."""
+    band = _VALUES_PER_VISIT * size * rows // max(1, values)
+    return min(max(_LEAST_BAND, band), _MOST_BAND, size)
+
+
+@compiled
 def add_lower_product(
-    pointers: Array, indices: Array, data: Array, weights: Array, counts: Array, out: Array
+    pointers: Array,
+    indices: Array,
+    data: Array,
+    weights: Array,
+    counts: Array,
+    out: Array,
+    band: int,
+    own_bands: Array,
 ) -> None:
     """Add XᵀWX below its diagonal, in bands of `out` that stay in cache as each row visits.
 
-    `counts` has the number of values in each column.
+    `counts` has the number of values in each column. Only `own_bands`, which ascend, are added.
     """
     size, rows = len(out), len(weights)
-    band = _VALUES_PER_VISIT * size * rows // max(1, len(data))
-    band = min(max(_LEAST_BAND, band), _MOST_BAND, size)
-    is_frequent = counts > min(max(_FEW, size // _ENTRIES_PER_VISIT), _CHAIN)
+    is_frequent = counts > min(max(_FEW, size // _ENTRIES_PER_VISIT), CHAIN)
     partials = np.zeros((band if is_frequent.any() else 0, size))
     terms, cursor = np.zeros(size, np.int64), pointers[:-1].copy()
-    for low in range(0, size, band):
+    edge = 0
+    for low in own_bands * band:
+        if low > edge:  # The bands in between are another thread's.
+            for row in range(rows):
+                while cursor[row] < pointers[row + 1] and indices[cursor[row]] < low:
+                    cursor[row] += 1
         edge = min(low + band, size)
-        for first in range(0, rows, _CHAIN):
-            last = min(first + _CHAIN, rows)
+        for first in range(0, rows, CHAIN):
+            last = min(first + CHAIN, rows)
             for row in range(first, last):
                 start, at, stop = np.uint64(pointers[row]), cursor[row], pointers[row + 1]
                 # Two rows of `out` at a time, for half the loads of X.
@@ -100,12 +117,12 @@ def add_lower_product(
                     at += 1
                 cursor[row] = at
             for own in range(low, edge):
-                if is_frequent[own] and (terms[own] >= _CHAIN or last == rows):
+                if is_frequent[own] and (terms[own] >= CHAIN or last == rows):
                     _move(partials[own - low], out[own], own)
                     terms[own] = 0
 
 
-@_compiled
+@compiled
 def add_times(pointers: Array, indices: Array, data: Array, dense: Array, out: Array) -> None:
     """Add X·dense to `out`."""
     count = dense.shape[1]
@@ -130,7 +147,7 @@ def add_times(pointers: Array, indices: Array, data: Array, dense: Array, out: A
             cursor[row] = at
 
 
-@_compiled
+@compiled
 def add_transposed_times(
     pointers: Array, indices: Array, data: Array, dense: Array, out: Array
 ) -> None:
@@ -153,7 +170,7 @@ def add_transposed_times(
                     for j in range(count):
                         partials[own, j] += value * dense[row, j]
                     terms[own] += 1
-                    if terms[own] == _CHAIN:
+                    if terms[own] == CHAIN:
                         _move(partials[own], out[column], count)
                         terms[own] = 0
                 else:
