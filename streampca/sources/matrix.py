@@ -22,7 +22,8 @@ from streampca.arrays import (
     split_range,
 )
 from streampca.sources.layout import Bands, EvenBands, Layout, whole_bands
-from streampca.storage.containers.base import StoredArray
+from streampca.storage.containers.base import Reader, StoredArray
+from streampca.storage.containers.chunks import ChunkReader
 from streampca.storage.containers.written import Written
 
 # What is read at once where each read has a high fixed cost.
@@ -195,21 +196,53 @@ class DenseMatrix(Matrix):
         # A chunk that holds whole rows is decoded straight into its place.
         direct = layout.rows_lead and array.chunks[1:] == array.shape[1:] and not self.decode
         chunk_bytes = prod(array.chunks) * array.dtype.itemsize
-        return copies * slab * self.row_bytes + (array.chunk_copies + (not direct)) * chunk_bytes
+        held = copies * slab + 2 * block_rows * self._has_tall_bands(rows, wanted)
+        return held * self.row_bytes + (array.chunk_copies + (not direct)) * chunk_bytes
+
+    def _has_tall_bands(self, rows: int, slab_rows: int) -> bool:
+        """Whether these rows fill bands that are several chunks wide, and taller than a slab."""
+        array = self.array
+        is_table = len(array.shape) == 2 and self.layout.sample_axes == (0,)
+        return is_table and array.chunks[1] < array.shape[1] and slab_rows < array.chunks[0] <= rows
 
     def blocks(self, rows: range, columns: range, block_rows: int) -> Iterator[Block]:
-        bands, wanted = self.row_bands, self._slab_rows(block_rows, len(columns))
-        height = min(len(rows), max(wanted, bands.largest))
-        buffer = aligned_empty((height, len(columns)), self.array.dtype.newbyteorder("="))
+        wanted, row = self._slab_rows(block_rows, len(columns)), rows.start
         with self.array.open() as read:
-            for run in whole_bands(rows, bands, wanted):
-                slab = buffer[: len(run)]
-                for box, view in self.layout.regions(run, columns, slab):
-                    read(box, view)
-                row = run.start
-                for block in split_evenly(slab, block_rows):
-                    yield self._values(block, range(row, row + len(block)))
-                    row += len(block)
+            if (
+                isinstance(read, ChunkReader)
+                and columns
+                and self._has_tall_bands(len(rows), wanted)
+            ):
+                blocks = self._from_bands(read, rows, columns, block_rows)
+            else:
+                blocks = self._from_slabs(read, rows, columns, block_rows)
+            for block in blocks:
+                yield self._values(block, range(row, row + len(block)))
+                row += len(block)
+
+    def _from_slabs(
+        self, read: Reader, rows: range, columns: range, block_rows: int
+    ) -> Iterator[Array]:
+        bands, wanted = self.row_bands, self._slab_rows(block_rows, len(columns))
+        buffer = self._buffer(min(len(rows), max(wanted, bands.largest)), columns)
+        for run in whole_bands(rows, bands, wanted):
+            slab = buffer[: len(run)]
+            for box, view in self.layout.regions(run, columns, slab):
+                read(box, view)
+            yield from split_evenly(slab, block_rows)
+
+    def _from_bands(
+        self, read: ChunkReader, rows: range, columns: range, block_rows: int
+    ) -> Iterator[Array]:
+        buffer = self._buffer(block_rows, columns)
+        for run in whole_bands(rows, self.row_bands, 1):
+            band = read.band((as_slice(run), as_slice(columns)))
+            for part in _even_runs(len(run), block_rows):
+                band.copy_rows(part.start, block := buffer[: len(part)])
+                yield block
+
+    def _buffer(self, height: int, columns: range) -> Array:
+        return aligned_empty((height, len(columns)), self.array.dtype.newbyteorder("="))
 
     def _values(self, stored: Array, rows: range) -> Array:
         values = self.decode(stored) if self.decode else stored
@@ -260,5 +293,9 @@ def split_evenly(slab: Block, most: int) -> Iterator[Block]:
     if 0 < count <= most:
         yield slab
     elif count:
-        for run in split_range(range(count), ceil_div(count, ceil_div(count, most))):
+        for run in _even_runs(count, most):
             yield row_slice(slab, as_slice(run))
+
+
+def _even_runs(count: int, most: int) -> Iterator[range]:
+    return split_range(range(count), ceil_div(count, ceil_div(count, most)))

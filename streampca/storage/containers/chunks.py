@@ -12,7 +12,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streampca.arrays import MIB, Array, Box, aligned_empty, ceil_div, copy_into, split_range
+from streampca.arrays import (
+    MIB,
+    Array,
+    Box,
+    aligned_empty,
+    as_slice,
+    ceil_div,
+    copy_into,
+    split_range,
+)
 
 #: A range of chunk numbers for each axis.
 Tile: TypeAlias = tuple[range, ...]
@@ -40,15 +49,27 @@ class ChunkReader:
             if self._can_decode_into(whole, tile):
                 self._decode(tile, whole.reshape(prod(map(len, tile)), -1))
                 continue
-            stack = self._decode(tile, self._scratch(tile))
+            self._decode(tile, scratch := self._scratch(tile))
+            stack = self._stack(tile, scratch)
             for runs in copies:
                 _place(stack, runs, out)
+
+    def band(self, box: Box) -> "Band":
+        """Decode a 2-D box that lies in one row of chunks. It lasts until the next read."""
+        (rows, columns), (height, width) = box, self.chunks
+        whole = _numbers(rows, height), _numbers(columns, width)
+        chunks = self._scratch(whole)
+        for tile in self._tiles(box):
+            self._decode(tile, chunks[as_slice(tile[1], whole[1].start)])
+        stack = self._stack(whole, chunks)[0, :, rows.start % height :].transpose(1, 0, 2)
+        runs = _runs(columns, whole[1], width)
+        return Band([(run.target, stack[:, run.chunks, run.part]) for run in runs])
 
     def _tiles(self, box: Box) -> Iterator[Tile]:
         room = max(1, TILE_BYTES // (prod(self.chunks) * self.dtype.itemsize))
         cuts: list[list[range]] = []
         for side, size in zip(box[::-1], self.chunks[::-1], strict=True):
-            numbers = range(side.start // size, ceil_div(side.stop, size))
+            numbers = _numbers(side, size)
             cuts.insert(0, list(split_range(numbers, room)))
             room = max(1, room // len(numbers))
         return product(*cuts)
@@ -68,15 +89,44 @@ class ChunkReader:
             self._buffer = aligned_empty((count, prod(self.chunks)), self.dtype)
         return self._buffer[:count]
 
-    def _decode(self, tile: Tile, rows: Array) -> Array:
-        """The tile's chunks, as an array whose axes are the tile's and then the chunk's."""
-        grid = tuple(map(len, tile))
+    def _decode(self, tile: Tile, rows: Array) -> None:
         if absent := self.fetch(tile, rows.view(np.uint8)):
             rows[absent] = self.fill
+
+    def _stack(self, tile: Tile, rows: Array) -> Array:
+        """The tile's chunks, as an array whose axes are the tile's and then the chunk's."""
+        grid = tuple(map(len, tile))
         if self.order is None:
             return rows.reshape(grid + self.chunks)
         stored = rows.reshape(grid + tuple(self.chunks[axis] for axis in self.order))
         return stored.transpose(*range(len(grid)), *(len(grid) + np.argsort(self.order)))
+
+
+@dataclass(frozen=True)
+class Band:
+    """Rows that still lie in their decoded chunks.
+
+    Putting a tall band together would cost a trip through memory for each of its chunks. A few
+    rows at a time are put together in cache, just before they are used.
+    """
+
+    #: Some columns, and their values by row, by chunk and by column of the chunk.
+    parts: list[tuple[slice, Array]]
+
+    def copy_rows(self, first: int, out: Array) -> None:
+        for columns, values in self.parts:
+            source = values[first : first + len(out)]
+            target, source = _widened(out[:, columns].reshape(source.shape), source)
+            if source.ndim == 2:
+                # Memory gives one chunk's rows at a time faster than a few bytes of every chunk.
+                target[...] = source.copy("K")
+            else:
+                copy_into(target, source)
+
+
+def _numbers(side: slice, size: int) -> range:
+    """The chunks that one side of a box touches."""
+    return range(side.start // size, ceil_div(side.stop, size))
 
 
 @dataclass(frozen=True)

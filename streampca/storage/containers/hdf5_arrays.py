@@ -31,7 +31,6 @@ from streampca.storage.containers.hdf5_filters import (
     load_filters,
 )
 from streampca.storage.containers.hdf5_index import (
-    ENTRY_FIELDS,
     chunk_table,
     fill_of,
     has_plain_index,
@@ -182,20 +181,20 @@ class _ChunkFetcher:
         self.inflate = codecs.decoder(pipeline.compressor) or codecs.copy_bytes
 
     def __call__(self, tile: Tile, rows: Array) -> list[int]:
-        entries = self.table[tuple(map(as_slice, tile))].ravel()
-        present = np.flatnonzero(entries["size"])
-        present = present[np.argsort(entries["offset"][present])]
-        offsets, sizes, masks = (entries[name][present].tolist() for name in ENTRY_FIELDS)
+        entries = self.table[tuple(map(as_slice, tile))].ravel().tolist()
+        present = sorted((*entry, index) for index, entry in enumerate(entries) if entry[1])
         shuffled = self.pipeline.shuffled and self.itemsize > 1
         plain = np.empty_like(rows) if shuffled else rows
-        stored = read_ranges(self.file, offsets, sizes)
-        for index, mask, data in zip(present.tolist(), masks, stored, strict=True):
-            self._decode(data, mask, plain[index])
+        if present:
+            offsets, sizes, masks, indices = zip(*present, strict=True)
+            stored = read_ranges(self.file, offsets, sizes)
+            for index, mask, data in zip(indices, masks, stored, strict=True):
+                self._decode(data, mask, plain[index])
         if shuffled:
             codecs.unshuffle(plain, rows, self.itemsize)
-            never_shuffled = present[entries["mask"][present] & 1 == 1]
-            rows[never_shuffled] = plain[never_shuffled]
-        return np.flatnonzero(entries["size"] == 0).tolist()
+            if never_shuffled := [index for _, _, mask, index in present if mask & 1]:
+                rows[never_shuffled] = plain[never_shuffled]
+        return [index for index, (_, size, _) in enumerate(entries) if not size]
 
     def _decode(self, data: Array, mask: int, out: Array) -> None:
         """A set bit in the mask says that the filter in that position was skipped."""
