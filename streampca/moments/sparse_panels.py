@@ -21,7 +21,7 @@ from streampca.moments.kernel.builder import DOUBLE, INDEX, Builder
 #: The columns in a panel: eight vector registers of float64.
 LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 32
 # A row of a panel costs as much as this many pairs of values do, one by one.
-_PAIRS_PER_PANEL_ROW = 6
+_PAIRS_PER_PANEL_ROW = 7.5
 # Turning the block into columns costs as much as this many panels do.
 _SETUP_PANELS = 2
 # With fewer values in a column, moving its sums to their places costs more than a panel saves.
