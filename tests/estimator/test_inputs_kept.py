@@ -9,6 +9,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow.dataset as ds
 import pytest
 import xarray as xr
@@ -53,6 +54,7 @@ LAZY = [
     ("tab/f.parquet", lambda: dd.read_parquet("tab/*.parquet")),
     ("tab/f.parquet", lambda: dd.read_parquet("tab").to_dask_array(lengths=True)),
     ("tab/scores.parquet", lambda: dd.read_parquet("tab")),
+    ("tab/f.parquet", lambda: pl.scan_parquet("tab/f.parquet").head(9)),
     ("tab/f.parquet", lambda: ds.dataset("tab")),
     ("tab/f.parquet", lambda: ds.dataset("tab").filter(ds.field("a") > 0)),
     ("tab/f.parquet", lambda: ds.dataset("tab").scanner()),

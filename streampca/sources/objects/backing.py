@@ -1,6 +1,7 @@
 """The files that a Python object reads from, as far as its public attributes show them."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -57,6 +58,11 @@ def _inside(item: Any) -> Iterable[Any]:
         return [item.variable, *item.coords.variables.values()]
     if is_instance(item, "xarray", "Variable"):
         return [item.data] if item.chunks else []
+    if is_instance(item, "polars", "LazyFrame"):  # Its plan shows the first file of each scan.
+        scans = re.findall(
+            r"SCAN \[(.*?)\](?: \[id|$)", item.explain(optimized=False), re.MULTILINE
+        )
+        return [scan.split(", ") for scan in scans]
     if is_instance(item, "netCDF4", "Variable"):
         return [item.group()]
     if is_instance(item, "dask.dataframe", "DataFrame"):
