@@ -110,10 +110,6 @@ def _naming(number: int) -> Iterator[None]:
         raise
 
 
-def weight_key(sample_weight: Any) -> str | None:
-    return sample_weight if isinstance(sample_weight, str) else None
-
-
 class WeightStream:
     """Deals one array of weights out to a stream of batches."""
 

@@ -18,7 +18,6 @@ from streampca.estimator.inputs import (
     reopener,
     source_of,
     stacked_source,
-    weight_key,
 )
 from streampca.estimator.transforms import Transforms
 from streampca.model.sums import UnsolvedError
@@ -111,10 +110,6 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
     def _settings(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in _SETTINGS})
 
-    def _reading(self, sample_weight: Any) -> Reading:
-        named = self._settings.named_columns
-        return Reading(named_features=named, weight_key=weight_key(sample_weight))
-
     @contextmanager
     def _running(self, X: Any) -> Iterator[Run]:
         if self.checkpoint is not None and is_batches(X):
@@ -131,7 +126,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
             if is_batches(X) and not isinstance(X, list | tuple):
                 fitted = self._extended(None, run, X, sample_weight)
             else:
-                reading = replace(self._reading(sample_weight), alone=True)
+                reading = replace(_reading(settings, sample_weight), alone=True)
                 source = stacked_source(X, reading)
                 planned = conductor.plan(source, settings, run.resources, sample_weight)
                 try:
@@ -166,7 +161,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
     ) -> Fitted:
         """With more rows. It is another object, so a refusal leaves the estimator as it was."""
         settings, weights = self._settings, WeightStream(sample_weight, X)
-        given = Reading(named_features=settings.named_columns, weight_key=weight_key(sample_weight))
+        given = _reading(settings, sample_weight)
         if fitted:
             statistics = {name: getattr(settings, name) for name in STATISTICAL}
             fitted.recipe.check_settings(statistics, "the estimator")
@@ -239,6 +234,11 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         super().__setstate__(state)
         if "_state" in state:
             self._state = Fitted.from_plain(state["_state"])
+
+
+def _reading(settings: Settings, sample_weight: Any) -> Reading:
+    weight_key = sample_weight if isinstance(sample_weight, str) else None
+    return Reading(named_features=settings.named_columns, weight_key=weight_key)
 
 
 def load(path: Any, storage_options: Any = None) -> StreamingPCA:

@@ -13,7 +13,7 @@ from streampca.sources.conventions.flags import MOST_CATEGORIES, flags_among
 from streampca.sources.input import Input, Reading
 from streampca.sources.labels import Features, Label, plain_values
 from streampca.sources.objects.arrays import NAME
-from streampca.sources.tables import frames
+from streampca.sources.tables.pandas_values import label_of
 
 
 def open_anndata(
@@ -80,7 +80,7 @@ def _flags(var: Any) -> dict[str, Any]:
 
 def _obs_column(obs: Any, key: str) -> Label | None:
     name = key.removeprefix("obs/")
-    return frames.column_label(_in_memory(obs[[name]]), name) if name in obs.columns else None
+    return label_of(_in_memory(obs[[name]])[name]) if name in obs.columns else None
 
 
 def _frames(obs: Any, var: Any) -> tuple[Any, Any]:

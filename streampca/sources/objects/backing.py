@@ -33,7 +33,7 @@ def files_behind(data: Any) -> tuple[str, ...]:
     found: dict[str, None] = {}
     seen, waiting = {}, [data]
     while waiting:
-        if id(item := waiting.pop()) in seen:
+        if isinstance(item := waiting.pop(), int | float | slice | None) or id(item) in seen:
             continue
         seen[id(item)] = item  # Held, so that no other object takes its id.
         with suppress(OSError, ValueError, RuntimeError):  # A closed handle names no file.

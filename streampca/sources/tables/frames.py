@@ -163,10 +163,6 @@ def _label_at(values_at: Callable[[int], Any], at: int) -> Label:
     return pandas_values.label_of(values_at(at))
 
 
-def column_label(frame: Any, name: str) -> Label | None:
-    return pandas_values.label_of(frame[name]) if name in frame else None
-
-
 @dataclass(eq=False)
 class _DaskLabels:
     """Some columns of a Dask frame, computed together and once if any is wanted."""
