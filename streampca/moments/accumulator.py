@@ -11,7 +11,7 @@ from streampca.moments.product import Product, depth_for
 from streampca.moments.stretch import MOST_ROWS, Closed, Spread, Stretch, typical_row
 
 #: Above this share of non-zero values, the dense product is the faster.
-DENSE_FILL = 0.18
+DENSE_FILL = 0.22
 # A stretch may weigh this many times the last one, whose mean is its shift. So the squares that it
 # sums are never more than a few times the scatter that they end up in.
 _GROWTH = 2

@@ -1,4 +1,4 @@
-"""The product of shifted rows with themselves: by the compiled kernel, or else by NumPy and BLAS."""
+"""The product of shifted rows with themselves: by the compiled kernel, or else by BLAS."""
 
 from functools import partial
 from typing import Any
@@ -100,7 +100,7 @@ class Product:
         return side_by_side([partial(call, *given) for call in calls])[0]
 
     def _calls_for(self, stored: np.dtype, is_contiguous: bool, is_weighted: bool) -> list[Any]:
-        """One for each thread. Each has its own columns of the scatter, so threads change no bit."""
+        """One for each thread. Each has its own columns of the scatter, so no bit changes."""
         if (key := (stored, is_contiguous, is_weighted)) not in self._calls:
             from streampca.moments.kernel.compiler import BoundKernel
 

@@ -30,7 +30,7 @@ def bias_of_runs(depth: int, squares: Array, squared_squares: Array, dither: Arr
 
 
 def column_errors(variance: Array, bias: Array) -> Array:
-    """A bound on each column's share of any component's error. Each pair of columns counts twice."""
+    """A bound on each column's share of any component's error. Pairs of columns count twice."""
     return ROUNDOFF * (_DEVIATIONS * np.sqrt(2 * variance) + bias)
 
 

@@ -1,4 +1,4 @@
-"""Summing a model's rows again in float64, for components that its float32 sums cannot vouch for."""
+"""Summing a model's rows again in float64, for components that float32 sums cannot vouch for."""
 
 import logging
 from collections.abc import Callable, Iterator
