@@ -30,7 +30,10 @@ def plan_covariance(demand: Demand) -> Plan:
     # Besides the running tasks: the total, and a finished half at each level of the merge tree.
     waiting = sums * (1 + log2(min(cuts.wave, max(1, cuts.count))))
     if in_place := task + waiting > room:
-        cuts = Cuts.of(source, longest, most_rows=max(block_rows, costs.TALL_BLOCK_ROWS))
+        # Such a task holds all its rows at once.
+        affordable = costs.READING_SHARE * (room - summing) / source.row_bytes
+        most_rows = max(block_rows, min(costs.TALL_BLOCK_ROWS, affordable))
+        cuts = Cuts.of(source, longest, most_rows=most_rows)
         task = summing + source.reading_bytes(cuts.task_rows, cuts.task_rows)
     fitting = 1 if in_place else slots_in(room - waiting, task)
     slots, running, threads = demand.sharing(fitting, cuts.number(), width)

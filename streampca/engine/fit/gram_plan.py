@@ -46,12 +46,13 @@ def plan_gram(demand: Demand) -> Plan:
     solving = solve_bytes(rows, demand.count, room - matrix)
     need = max(task + waiting, matrix + max(_images_bytes(demand) + blocks, solving))
 
-    if compiled := demand.is_worth_compiling(rows, room - need - task):
-        base, room = base + costs.COMPILER_BYTES, room - costs.COMPILER_BYTES
-
     cuts = Cuts.of(source, max(1, rows), most_rows=costs.STAGING_TASK_BYTES / source.row_bytes)
     staging = _staging(demand, cuts, room - need) if is_staged else _Staging()
     need, task = need + staging.held + staging.reader, max(task, staging.reader)
+    # Staging comes first, since it saves whole reads of the input.
+    if compiled := demand.is_worth_compiling(rows, room - need - task):
+        base, room = base + costs.COMPILER_BYTES, room - costs.COMPILER_BYTES
+
     slots, running, threads = demand.sharing(1 + int(max(0, room - need) // task), task_count, rows)
     each_value = rows / costs.DENSE_RATE + costs.GRAM_SECONDS_PER_VALUE
     computing = rows * width * each_value + solve_seconds(rows, demand.count)
