@@ -3,6 +3,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+# Before netCDF4, which would give h5py a Blosc filter that was built for another HDF5.
+import hdf5plugin  # noqa: F401
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -19,9 +19,9 @@ def plans(monkeypatch):
     """The plan of each pass that summed rows for the covariance solver."""
     seen, sum_rows = [], covariance.sum_rows
 
-    def watched(one_pass, name, fit, *rest):
+    def watched(one_pass, fit, *rest):
         seen.append(fit.plan)
-        return sum_rows(one_pass, name, fit, *rest)
+        return sum_rows(one_pass, fit, *rest)
 
     monkeypatch.setattr(covariance, "sum_rows", watched)
     return seen
@@ -32,7 +32,7 @@ def test_covariance_past_the_repeatable_size(plans, form):
     X = make_data(150, REPEATABLE_SIZE + 4)
     X = form(X * (np.arange(X.shape[1]) % 16 == 3))
     pca = StreamingPCA(4, solver="covariance", workers=1).fit(X)
-    assert [plan.in_place for plan in plans] == [True]
+    assert [plan.solver for plan in plans] == ["covariance"]
     assert_exact(pca, X)
 
 

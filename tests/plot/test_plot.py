@@ -255,7 +255,7 @@ class TestScores:
         np.testing.assert_allclose(offsets(ax), in_order(pca.transform(X)[:, [2, 0]]), atol=1e-9)
 
     def test_whitened_scores_below_the_rank_are_zero_here_too(self, ax):
-        X = B * [1, 1e-8, 1e-9]
+        X = np.outer(B[:, 0], [1, 0.3, 0.7])
         plot.scores(StreamingPCA(3, whiten=True).fit(X), X, ax, components=(2, 3))
         assert not offsets(ax).any()
 

@@ -14,8 +14,9 @@ from werkzeug.serving import make_server
 from werkzeug.utils import send_file
 from werkzeug.wrappers import Request, Response
 
-from streampca import StreamingPCA, locations
+from streampca import StreamingPCA
 from streampca.errors import redact
+from streampca.storage import locations
 from streampca.storage.locations import Location
 
 X = make_data(300)

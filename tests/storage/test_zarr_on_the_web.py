@@ -9,8 +9,9 @@ import pytest
 import zarr
 from format_kit import assert_reads, counts, read
 
-from streampca import InputError, locations, open_source
+from streampca import InputError, open_source
 from streampca.errors import StorageError
+from streampca.storage import locations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = counts() + 1
