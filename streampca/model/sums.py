@@ -68,7 +68,8 @@ class Sums:
             raise ModelError(
                 f"{name} was fitted by the gram or iterative solver, which keeps no n × n sums, "
                 f"so it cannot {purpose}. Run fit again on all the inputs with the k that you "
-                "need, or with solver='covariance' (--solver covariance) to keep the sums."
+                "need. Where memory allows, solver='covariance' (--solver covariance) keeps the "
+                "sums."
             )
 
 

@@ -51,7 +51,7 @@ def test_a_larger_k_reads_the_files_again(cli, large):
     more = make_data(100, 64, seed=1)
     assert cli.json("fit", write_h5("a.h5", large), "-o", "m.h5", "-k", 4)["precision"] == "float32"
     os.rename("a.h5", "moved.h5")
-    with pytest.raises(PrecisionError, match=r"gone or have changed: .*a\.h5"):
+    with pytest.raises(PrecisionError, match=r"gone or have changed: .*a\.h5.* run update"):
         load("m.h5").with_components(64)
     summary = cli.json("update", "m.h5", "moved.h5", write_h5("b.h5", more), "-k", 64)
     assert (summary["precision"], summary["rows_read_again"]) == ("float64", len(large) + 100)

@@ -39,7 +39,10 @@ def reread(run: Run, sums: Sums, in_memory: Reopen | None) -> Sums:
     recipe, earlier = sums.recipe, sums.moments
     held = in_memory() if in_memory else None
     spans = (*(held.spans if held else ()), *_spans_in_files(run, sums))
-    gone = InputError("some of its rows were given in memory, and are gone or have changed")
+    gone = InputError(
+        "some of its rows were given in memory, and are gone or have changed (a saved model does "
+        "not keep them)"
+    )
     if not spans:
         raise gone
     log.info("Float32 sums cannot vouch for these components: reading the rows again in float64")
@@ -62,7 +65,10 @@ def _spans_in_files(run: Run, sums: Sums) -> Iterator[Span]:
                 holders = dict.fromkeys(entry.segments, _unchanged(run, sums, entry)) | holders
     counted = list(_counted_segments(sums.ledger))
     if lost := dict.fromkeys(str(entry) for entry, one in counted if one not in holders):
-        raise InputError(f"these inputs are gone or have changed: {listing(lost)}")
+        raise InputError(
+            f"these inputs are gone or have changed: {listing(lost)}. If they have only moved, "
+            "run update with their new paths"
+        )
     return (Span(holders[one], range(one.start, one.stop)) for _, one in counted)
 
 
