@@ -14,6 +14,7 @@ from streampca.sources.conventions.plain import description_of, leaves
 from streampca.sources.formats import format_of, sniffed, suggested_by
 from streampca.sources.input import Input, Origin, Reading, stamp_of
 from streampca.sources.listing import Listing, has_wildcards, leads_back
+from streampca.sources.tables.lakes import Lakes
 from streampca.storage.locations import Location, read_errors, retrying
 
 # In a table's folder, these are notes, unfinished files and backups, whatever they hold.
@@ -34,46 +35,49 @@ def find_files(
 
     Globs and folders pass over `unless_named`.
     """
-    files = []
+    files, named = [], []
     for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
         location = Location.of(pattern, reading.storage_options)
-        files += _each_once(_files_of(location, unless_named))
+        found = _each_once(_files_of(location, unless_named))
+        files += found
+        named += [file for file in found if file == location]
+    Lakes().check_named(named)
     return files
 
 
 def _files_of(location: Location, unless_named: Location | None) -> list[Location]:
-    listing = Listing()
+    lakes = Lakes()
     if has_wildcards(location) and not retrying(location, location.exists):
-        if files := list(_matching(location, listing, unless_named)):
+        if files := list(_matching(location, lakes, unless_named)):
             return files
         raise InputError(f"{location}: no file matches this pattern. Check the folder and name.")
     if location.is_remote:  # Asked once, since each answer is a round trip.
         location = replace(location, listed_as_folder=retrying(location, location.is_folder))
     if not location.is_folder() or retrying(location, partial(sniffed, location)):
         return [location]
-    if files := _table_in(location, listing, unless_named):
+    if files := _table_in(location, lakes, unless_named):
         return files
+    if lakes.files_below(location) is not None:
+        raise InputError(f"{location}: the Delta table's log has no live files in this folder.")
     raise InputError(
         f"{location}: this folder is not a Zarr store and holds no Parquet files. "
         f"To read the files in it, give a pattern such as '{location / '*.h5'}'."
     )
 
 
-def _matching(
-    pattern: Location, listing: Listing, unless_named: Location | None
-) -> Iterator[Location]:
+def _matching(pattern: Location, lakes: Lakes, unless_named: Location | None) -> Iterator[Location]:
     # Such a pattern matches the files of each folder that it matches.
     takes_all = "**" in pattern.shown and pattern.shown.endswith(("/*", "**"))
-    for match in listing.matches(pattern):
+    for match in lakes.listing.matches(pattern):
         if unless_named and match.identity == unless_named.identity:
             continue
         if not match.is_folder():
-            if not _is_marker(match, listing):
-                yield match
+            if not _is_marker(match, lakes.listing) and (live := lakes.if_live(match)):
+                yield live
         elif retrying(match, partial(sniffed, match)):
             yield match
         elif not takes_all:
-            yield from _table_in(match, listing, unless_named)
+            yield from _table_in(match, lakes, unless_named)
 
 
 def _is_marker(file: Location, listing: Listing) -> bool:
@@ -82,16 +86,16 @@ def _is_marker(file: Location, listing: Listing) -> bool:
         return not suggested_by(file.suffix) and listing.is_empty(file)
 
 
-def _table_in(folder: Location, listing: Listing, unless_named: Location | None) -> list[Location]:
+def _table_in(folder: Location, lakes: Lakes, unless_named: Location | None) -> list[Location]:
     """The files of the table that a folder holds, sorted."""
-    listing.fetch_all_below(folder)
+    lakes.listing.fetch_all_below(folder)
     files = []
-    for file in sorted(_below(folder, listing, ()), key=lambda one: one.path):
+    for file in sorted(_below(folder, lakes, ()), key=lambda one: one.path):
         if _NOT_ROWS.fullmatch(file.name) or (
             unless_named and file.identity == unless_named.identity
         ):
             continue
-        if not file.is_folder() and _is_marker(file, listing):
+        if not file.is_folder() and _is_marker(file, lakes.listing):
             continue
         kind = suggested_by(file.suffix) or retrying(file, partial(sniffed, file))
         if kind and kind.comes_in_folders:
@@ -100,29 +104,33 @@ def _table_in(folder: Location, listing: Listing, unless_named: Location | None)
             raise InputError(
                 f"{folder}: a folder is read as one table of Parquet files, and {file} is not one. "
                 "Move it, or give a pattern that chooses the files, such as "
-                f"'{folder / '**' / ('*' + _suffix_to_offer(folder, listing, file))}'."
+                f"'{folder / '**' / ('*' + _suffix_to_offer(folder, lakes, file))}'."
             )
     return files
 
 
-def _suffix_to_offer(folder: Location, listing: Listing, stranger: Location) -> str:
+def _suffix_to_offer(folder: Location, lakes: Lakes, stranger: Location) -> str:
     """That of the table's files, if it has any."""
-    kinds = ((file, suggested_by(file.suffix)) for file in _below(folder, listing, ()))
+    kinds = ((file, suggested_by(file.suffix)) for file in _below(folder, lakes, ()))
     chosen = next((file for file, kind in kinds if kind and kind.comes_in_folders), stranger)
     return os.path.splitext(chosen.name)[1]
 
 
-def _below(folder: Location, listing: Listing, above: tuple[Location, ...]) -> Iterator[Location]:
+def _below(folder: Location, lakes: Lakes, above: tuple[Location, ...]) -> Iterator[Location]:
     """The files below a folder, and the folders that are inputs themselves."""
-    for child in listing.children(folder):
+    lakes.listing.names(folder)  # Listed first, which spares a request for each kind of log.
+    if (live := lakes.files_below(folder)) is not None:
+        yield from live
+        return
+    for child in lakes.listing.children(folder):
         if not child.is_folder():
             yield child
         elif leads_back(child, (*above, folder)):
             continue
-        elif listing.may_be_store(child) and retrying(child, partial(sniffed, child)):
+        elif lakes.listing.may_be_store(child) and retrying(child, partial(sniffed, child)):
             yield child
         else:
-            yield from _below(child, listing, (*above, folder))
+            yield from _below(child, lakes, (*above, folder))
 
 
 def _each_once(files: list[Location]) -> list[Location]:

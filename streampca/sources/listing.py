@@ -96,6 +96,21 @@ class Listing:
             if not (is_private or _BOOKKEEPING.fullmatch(entry.name)):
                 yield self._child(folder, entry)
 
+    def names(self, folder: Location) -> list[str]:
+        return list(self._entries(folder))
+
+    def has_listed(self, folder: Location) -> bool:
+        return folder.path in self._seen
+
+    def has_folder(self, folder: Location, name: str) -> bool:
+        """Asked without listing the folder, which may be large, or closed to the user."""
+        if self.has_listed(folder):
+            entry = self._entries(folder).get(name)
+            return bool(entry and entry.is_folder)
+        if not folder.is_remote:
+            return (folder / name).is_folder()
+        return retrying(folder, partial(_is_visible_folder, folder / name))
+
     def may_be_store(self, folder: Location) -> bool:
         """Whether it has a writer's own files, without which no format takes a folder whole."""
         return any(name in ZARR_METADATA or name[0] in "._" for name in self._entries(folder))
@@ -148,6 +163,13 @@ def leads_back(folder: Location, above: tuple[Location, ...]) -> bool:
         return False
     target = os.path.join(folder.identity, "")
     return any(os.path.join(one.identity, "").startswith(target) for one in above)
+
+
+def _is_visible_folder(url: Location) -> bool:
+    try:
+        return (not url.is_web or url.exists()) and url.filesystem.isdir(url.path)
+    except PermissionError:  # Keys may be good for one prefix only.
+        return False
 
 
 def _by_name(entries: list[Entry]) -> dict[str, Entry]:

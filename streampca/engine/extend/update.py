@@ -16,6 +16,7 @@ from streampca.model.model import check_overflow
 from streampca.model.sums import Sums
 from streampca.sources.input import Input, Reading, stamp_of
 from streampca.sources.source import Span
+from streampca.sources.tables.lakes import Lakes
 from streampca.storage.locations import Location, retrying
 
 
@@ -34,7 +35,15 @@ def changed_files(ledger: Ledger, files: Sequence[Location], reading: Reading) -
             entry and entry.stamp == retrying(file, lambda: stamp_of(file, entry.companions))
         )
 
-    return [file for file in files if not is_unchanged(file)]
+    changed = [file for file in files if not is_unchanged(file)]
+    if not changed:  # Otherwise it is checked as they are added.
+        _check_not_replaced(ledger, files)
+    return changed
+
+
+def _check_not_replaced(ledger: Ledger, files: Sequence[Location]) -> None:
+    if held := [entry.name for entry in ledger.entries if entry.segments]:
+        Lakes().check_held(held, files)
 
 
 @dataclass
@@ -51,6 +60,7 @@ class Extension:
     skipped: list[dict[str, str]] = field(default_factory=list)
 
     def add(self, feed: Feed) -> None:
+        _check_not_replaced(self.sums.ledger, [one.location for one in feed.source.origins])
         spans = list(self._distinct(feed.source.spans))
         while spans:
             spans = self._add_round(replace(feed, source=replace(feed.source, spans=tuple(spans))))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ from streampca.sources.labels import Label
 from streampca.sources.layout import UnevenBands
 from streampca.sources.tables.arrow_table import ArrowTable
 from streampca.sources.tables.columns import Kind
+from streampca.sources.tables.delta import DeltaFile
 from streampca.sources.tables.stream import BatchStream, StreamMatrix
 from streampca.storage.locations import Location
 
@@ -29,9 +30,11 @@ class ParquetMatrix(StreamMatrix):
 
 
 def open_parquet(location: Location, reading: Reading) -> tuple[Input, str]:
-    return parquet_table(location, location).input(
-        reading, ParquetMatrix.of, _partition_labels(location)
-    )
+    logged = location.partitions if isinstance(location, DeltaFile) else {}
+    values = logged | _partitions_in_names(location)
+    labels = {name: Label(partial(_repeated, value)) for name, value in values.items()}
+    table = replace(parquet_table(location, location), partitions=tuple(logged))
+    return table.input(reading, ParquetMatrix.of, labels)
 
 
 def parquet_table(location: Location, place: object) -> ArrowTable:
@@ -104,11 +107,11 @@ def _text_ends(file: Any, schema: Any) -> dict[str, list[Any]]:
     return ends
 
 
-def _partition_labels(location: Location) -> dict[str, Label]:
+def _partitions_in_names(location: Location) -> dict[str, str]:
     """A partitioned folder keeps some columns in its names, as in `day=3/part-0.parquet`."""
     below = location.path.removeprefix(location.within.path) if location.within else location.shown
     pairs = re.findall(r"(?<![^/\\])([^/\\=]+)=([^/\\]*)(?=[/\\])", below)
-    return {unquote(name): Label(partial(_repeated, unquote(value))) for name, value in pairs}
+    return {unquote(name): unquote(value) for name, value in pairs}
 
 
 def _repeated(value: str, rows: range) -> Array:
