@@ -1,13 +1,14 @@
 """The command line. Each command imports what it needs when it runs, so that starting is quick."""
 
+import json
 import logging
 import os
 import sys
 import traceback
 from typing import NoReturn
 
+from streampca.cli.failure import Failure, failure_of
 from streampca.cli.terminal import Handler, say
-from streampca.errors import StreamPCAError
 from streampca.stopping import Stopped, stop_on_signals
 
 
@@ -16,8 +17,12 @@ def main() -> NoReturn:
     try:
         sys.exit(run(sys.argv[1:]))
     except Stopped as stop:
-        say("Interrupted. Run the same command again to go on.")
-        os._exit(128 + stop.args[0])  # A plain exit would wait for the tasks that are running.
+        message = "Interrupted. Run the same command again to go on."
+        failure = Failure("Interrupted", message, 128 + stop.args[0], retryable=True)
+        try:
+            _report(failure, sys.argv[1:], lead="")
+        finally:
+            os._exit(failure.status)  # A plain exit would wait for the tasks that are running.
 
 
 def run(arguments: list[str]) -> int:
@@ -36,24 +41,22 @@ def run(arguments: list[str]) -> int:
         command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
         name = "".join(f"{word} " for word in arguments[:1] if word in app)
-        say(f"Error: {error}\nSee 'streampca {name}--help'.")
-        return 2
+        message = f"{error}\nSee 'streampca {name}--help'."
+        return _report(Failure("UsageError", message, 2), arguments)
     except Exception as error:
-        return _report(error, debug="--debug" in arguments)
+        if "--debug" in arguments:
+            say("".join(traceback.format_exception(error)))
+        if isinstance(error, BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        return _report(failure_of(error, arguments), arguments)
     finally:
         log.removeHandler(handler)
     return 0
 
 
-def _report(error: Exception, debug: bool) -> int:
-    if debug:
-        say("".join(traceback.format_exception(error)))
-    if isinstance(error, BrokenPipeError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    elif isinstance(error, StreamPCAError):
-        say(f"Error: {error}")
-    elif isinstance(error, MemoryError):
-        say("Error: the machine ran out of memory. Set --memory to what is free.")
-    else:
-        say(f"Error: {type(error).__name__}: {error}\nRun it with --debug for the traceback.")
-    return 2 if isinstance(error, StreamPCAError) and isinstance(error, ValueError) else 1
+def _report(failure: Failure, arguments: list[str], lead: str = "Error: ") -> int:
+    say(lead + failure.message)
+    if "--json" in arguments:  # Read from the words, since they may not have parsed.
+        print(json.dumps(failure.summary()), flush=True)
+    return failure.status

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from streampca.errors import InputError
+from streampca.errors import InputError, MissingFileError
 from streampca.sources.conventions import convention_of, read_tree
 from streampca.sources.conventions.plain import description_of, leaves
 from streampca.sources.formats import format_of, sniffed, suggested_by
@@ -50,7 +50,9 @@ def _files_of(location: Location, unless_named: Location | None) -> list[Locatio
     if has_wildcards(location) and not retrying(location, location.exists):
         if files := list(_matching(location, lakes, unless_named)):
             return files
-        raise InputError(f"{location}: no file matches this pattern. Check the folder and name.")
+        raise MissingFileError(
+            f"{location}: no file matches this pattern. Check the folder and name."
+        )
     if location.is_remote:  # Asked once, since each answer is a round trip.
         location = replace(location, listed_as_folder=retrying(location, location.is_folder))
     if not location.is_folder() or retrying(location, partial(sniffed, location)):
@@ -59,7 +61,7 @@ def _files_of(location: Location, unless_named: Location | None) -> list[Locatio
         return files
     if lakes.files_below(location) is not None:
         raise InputError(f"{location}: the Delta table's log has no live files in this folder.")
-    raise InputError(
+    raise MissingFileError(
         f"{location}: this folder is not a Zarr store and holds no Parquet files. "
         f"To read the files in it, give a pattern such as '{location / '*.h5'}'."
     )

@@ -164,7 +164,8 @@ def test_progress_goes_to_standard_error(cli):
     ],
 )
 def test_bad_usage_leaves_nothing_behind(cli, model, arguments, message):
-    assert message in cli.error(*arguments.split())
+    may_yet_arrive = "none." in arguments or "none*" in arguments
+    assert message in cli.error(*arguments.split(), status=1 if may_yet_arrive else 2)
     assert sorted(os.listdir()) == ["m.h5", "x.h5"]
 
 

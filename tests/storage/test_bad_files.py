@@ -30,8 +30,8 @@ X = make_data(200, 12, dtype="f4")
 
 @pytest.fixture
 def refused(cli):
-    def check(path, cause, *options):
-        message = cli.error("fit", path, "-o", "model.h5", "-k", 2, *options)
+    def check(path, cause, *options, status=2):
+        message = cli.error("fit", path, "-o", "model.h5", "-k", 2, *options, status=status)
         error = message[message.index("Error:") :]
         assert path in error
         assert cause in error
@@ -71,9 +71,9 @@ def test_truncated_files(path, refused):
     assert_reads(path, X)
     for count in (4, 5000):
         cut(path, count)
-        refused(path, "truncated")
+        refused(path, "truncated", status=1)
     os.truncate(path, 0)
-    refused(path, "empty")
+    refused(path, "empty", status=1)
 
 
 @pytest.mark.parametrize(
@@ -175,10 +175,10 @@ def test_arrays_that_are_no_matrix(values, cause, refused):
 
 
 def test_paths_that_give_nothing(refused):
-    refused("absent.h5", "no such file")
-    refused("absent/*.h5", "no file matches")
+    refused("absent.h5", "no such file", status=1)
+    refused("absent/*.h5", "no file matches", status=1)
     os.mkdir("folder")
-    refused("folder", "give a pattern")
+    refused("folder", "give a pattern", status=1)
 
 
 @pytest.mark.parametrize(("name", "write"), [("My Data.CSV", "to_csv"), ("x.json", "to_json")])

@@ -165,7 +165,7 @@ def test_a_signed_url_leaks_nothing(s3, cli):
         cli("info", "m.h5", "--json"),
         cli("fit", signed.replace("x.h5", "none.h5"), "-o", "n.h5", "--debug"),
     ]
-    assert [outcome.status for outcome in outcomes] == [0, 0, 2]
+    assert [outcome.status for outcome in outcomes] == [0, 0, 1]
     assert "Signature" in signed
     assert "Signature" not in repr(outcomes)
     assert b"Signature" not in Path("m.h5").read_bytes() + Path("s.h5").read_bytes()

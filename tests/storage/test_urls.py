@@ -72,7 +72,7 @@ def test_a_failing_server_is_not_a_missing_file(site, cli, drops):
     url = f"{site.url}/{write_h5('x.h5', X)}"
     site.failures, site.drops = 4, drops
     assert_exact(StreamingPCA(3).fit(url), X)
-    assert "no such file" in cli.error("info", f"{site.url}/none.h5")
+    assert "no such file" in cli.error("info", f"{site.url}/none.h5", status=1)
     site.failures = 10**6
     for given in (url, f"{site.url}/x.zarr", f"{site.url}/paged/*.h5"):
         assert "run it again" in cli.error("fit", given, "-o", "m.h5", status=1)
