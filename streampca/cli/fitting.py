@@ -189,7 +189,7 @@ def update(command: ModelCommand, inputs: Sequence[str], trust_appends: bool) ->
             raise _sums_kept(error, fitted, target) from None
         if fitted.is_changed:
             fitted.save(target)
-    return command.finish(fitted)
+    return {"shift": []} | command.finish(fitted)
 
 
 def _model_and_new_files(

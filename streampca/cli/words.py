@@ -77,12 +77,21 @@ def _of_update(found: Summary) -> Iterator[str]:
         yield f"Added {_count(found['rows_added'], 'row')} from {listing(found['inputs_added'])}."
     else:
         yield "Nothing new: the model holds all these rows already."
+    if shift := found.get("shift"):
+        yield f"Furthest from the earlier rows: {_of_shift(**shift[0])}."
     for skipped in found["inputs_skipped"][:_SHOWN]:
         yield f"Skipped {skipped['input']}: {skipped['reason']}."
     if (more := len(found["inputs_skipped"]) - _SHOWN) > 0:
         yield f"Skipped {more:,} more."
     if found["rows_verified"]:
         yield f"Checked {_count(found['rows_verified'], 'row')} against the ledger."
+
+
+def _of_shift(column: str | int, mean_shift: float | None, spread_ratio: float | None) -> str:
+    if mean_shift is None:
+        return f"column {column!r}, which was constant"
+    spread = "" if spread_ratio is None else f", with {spread_ratio:.3g} times the spread"
+    return f"column {column!r}, by {mean_shift:+.3g} standard deviations{spread}"
 
 
 def _of_run(found: Summary) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from streampca.engine.execute.feed import Feed
 from streampca.engine.execute.run import Run
+from streampca.engine.extend.shift import ColumnSums, largest_shifts
 from streampca.engine.extend.verify import Holding, holdings
 from streampca.engine.fit.choose import plan_fit
 from streampca.engine.fit.covariance import accumulate
@@ -58,18 +59,22 @@ class Extension:
     rows_added: int = 0
     added: list[str] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
+    shift: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, feed: Feed) -> None:
+        before = ColumnSums.of(self.sums)
         _check_not_replaced(self.sums.ledger, [one.location for one in feed.source.origins])
         spans = list(self._distinct(feed.source.spans))
         while spans:
             spans = self._add_round(replace(feed, source=replace(feed.source, spans=tuple(spans))))
+        self.shift = largest_shifts(before, ColumnSums.of(self.sums), self.sums.recipe)
 
     def notes(self) -> dict[str, Any]:
         return {
             "rows_added": self.rows_added,
             "inputs_added": self.added,
             "inputs_skipped": self.skipped,
+            "shift": self.shift,
         }
 
     def _distinct(self, spans: Sequence[Span]) -> Iterator[Span]:
