@@ -13,6 +13,7 @@ from streampca.engine.execute.checkpoint import Checkpoint, place_beside
 from streampca.engine.execute.run import Run
 from streampca.engine.fit.planned import PlannedFit
 from streampca.engine.fitted import Fitted
+from streampca.engine.gap_rule import with_gap_rule
 from streampca.errors import BudgetError, InputError, ModelError, OutputError, SettingsError
 from streampca.model import archive
 from streampca.model.containment import holds_all_rows
@@ -199,7 +200,7 @@ def _model_and_new_files(
     if not command.model.exists():
         source = open_files(files, command.reading)
         return conductor.empty(source, command.settings(source), weight_key), source
-    fitted = Fitted.load(command.model)
+    fitted = with_gap_rule(Fitted.load(command.model), command.statistics.missing)
     recipe = fitted.recipe
     recipe.check_settings(values.settings_of(command.statistics, recipe.features), "this command")
     if weight_key not in (None, recipe.weight_key):
