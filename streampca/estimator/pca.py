@@ -11,6 +11,7 @@ from streampca.engine import conductor
 from streampca.engine.execute.checkpoint import Checkpoint
 from streampca.engine.execute.run import Run
 from streampca.engine.fitted import Fitted
+from streampca.engine.gap_rule import with_gap_rule
 from streampca.errors import InputError, SettingsError
 from streampca.estimator.inputs import (
     WeightStream,
@@ -163,6 +164,7 @@ class StreamingPCA(Transforms, ClassNamePrefixFeaturesOutMixin, BaseEstimator):
         settings, weights = self._settings, WeightStream(sample_weight, X)
         given = _reading(settings, sample_weight)
         if fitted:
+            fitted = with_gap_rule(fitted, settings.missing)
             statistics = {name: getattr(settings, name) for name in STATISTICAL}
             fitted.recipe.check_settings(statistics, "the estimator")
             fitted = conductor.settled(fitted)

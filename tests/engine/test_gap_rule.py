@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import assert_exact, make_data, write_h5
 
-from streampca import load
+from streampca import StreamingPCA, load
 
 X = make_data(200)
 X[150, 2] = np.nan
@@ -32,3 +32,8 @@ def test_the_rule_is_kept_when_no_rows_come_with_it(cli, first):
     )
     cli.json("update", "m.h5", write_h5("1.h5", X[100:]))
     assert_exact(load("m.h5"), COMPLETED["mean"])
+
+
+def test_an_estimator_takes_a_new_rule_at_its_first_gap():
+    pca = StreamingPCA(3).partial_fit(X[:100]).set_params(missing="drop").partial_fit(X[100:])
+    assert_exact(pca, COMPLETED["drop"])
