@@ -71,8 +71,10 @@ def _method(demand: Demand, spare: float) -> Method:
 
 
 def _least_task_bytes(demand: Demand) -> float:
-    rows = costs.TALL_BLOCK_ROWS
-    return 2 * demand.source.reading_bytes(rows, rows) + packing_bytes(demand.feed.width)
+    """With room for whole bands, since a band that is split is read more than once."""
+    source, rows = demand.source, costs.TALL_BLOCK_ROWS
+    reading = source.reading_bytes(max(rows, source.band_rows), rows)
+    return 2 * reading + packing_bytes(demand.feed.width)
 
 
 def _working_bytes(demand: Demand, method: Method, block_rows: int) -> float:
