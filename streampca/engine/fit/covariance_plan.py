@@ -19,8 +19,8 @@ def plan_covariance(demand: Demand) -> Plan:
     count = min(source.shape[0], width) if demand.settings.n_components is None else demand.count
     solving = sums + solve_bytes(width, count, room - sums)
     method = _method(demand, room - max(solving, sums * matrices + _least_task_bytes(demand)))
-    if method.compiled:
-        base, room = base + costs.COMPILER_BYTES, room - costs.COMPILER_BYTES
+    kept = costs.COMPILER_BYTES * method.compiled + _look_bytes(demand) * method.rounded
+    base, room = base + kept, room - kept
     block_rows = _block_rows(demand, method, room - sums)
     summing = sums * matrices + _working_bytes(demand, method, block_rows)
     longest = longest_task(source, costs.READING_SHARE * (room - summing), block_rows)
@@ -62,12 +62,20 @@ def _method(demand: Demand, spare: float) -> Method:
     compiled = demand.is_worth_compiling(width, spare)
     # BLAS needs a matrix of its own for a float32 product.
     may_narrow = is_auto and width > costs.NARROW_WIDTH and (compiled or 4 * width**2 <= spare)
+    can_look = _look_bytes(demand) <= spare - costs.COMPILER_BYTES * compiled
     return Method(
         demand.settings.missing,
         exact_bytes=may_narrow and compiled and demand.source.dtype.itemsize == 1,
-        rounded=may_narrow and demand.may_round,
+        rounded=may_narrow and demand.may_round and can_look,
         compiled=compiled,
     )
+
+
+def _look_bytes(demand: Demand) -> float:
+    """The rows that the look has read are held, as whole bands, until their tasks end."""
+    source = demand.source
+    rows = min(source.shape[0], costs.LOOK_TASKS * max(costs.LOOK_ROWS, source.band_rows))
+    return rows * source.row_bytes
 
 
 def _least_task_bytes(demand: Demand) -> float:
