@@ -218,6 +218,9 @@ def test_csc_that_does_not_fit_the_budget_is_read_in_bands():
     values = counts(150_000, 60)
     with h5py.File("x.h5", "w") as file:
         anndata.io.write_elem(file, "X", sparse.csc_matrix(values))
-    whole = fit("--dry-run", "--workers", "1")["predicted_memory"]
-    assert fit("--memory", str(whole - 30 * 10**6))["passes"] > 1
+    plan = fit("--dry-run", "--workers", "1")
+    while plan["passes"] == 1:  # A plan gives up the kernel before it reads twice.
+        budget = str(plan["predicted_memory"] - 30 * 10**6)
+        plan = fit("--dry-run", "--workers", "1", "--memory", budget)
+    assert fit("--memory", budget)["passes"] > 1
     assert_exact(load("model.h5"), values)
